@@ -1,0 +1,190 @@
+#include "base/file.h"
+
+#include "base/label.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+Path path_of(const char *format, ...) {
+    Path path;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(path.text, sizeof path.text, format, args);
+    va_end(args);
+    return path;
+}
+
+Path path_join(const char *folder, const char *name) {
+    size_t length = strlen(folder);
+    return path_of("%s%s%s", folder, length && folder[length - 1] != '/' ? "/" : "", name);
+}
+
+Path path_beside_program(const char *relative) {
+    Path program = {{0}}, resolved;
+    if (readlink("/proc/self/exe", program.text, PATH_MAX) < 0) return path_of("%s", relative);
+    Path path = path_join(dirname(program.text), relative);
+    return realpath(path.text, resolved.text) ? resolved : path;
+}
+
+bool path_exists(const char *path) { return access(path, F_OK) == 0; }
+
+bool path_is_folder(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool file_open(File *file, const char *path, int flags, Error *err) {
+    file->name = path_of("%s", path);
+    file->fd = open(path, flags | O_CLOEXEC, 0666);
+    return file->fd >= 0 || fail_system(err, "cannot %s %s", flags & O_CREAT ? "create" : "open", path);
+}
+
+bool file_open_input(File *file, const char *path, Error *err) {
+    if (strcmp(path, "-") != 0) return file_open(file, path, O_RDONLY, err);
+    *file = (File){STDIN_FILENO, {"standard input"}};
+    return true;
+}
+
+File file_standard_output(void) { return (File){STDOUT_FILENO, {"standard output"}}; }
+
+int64_t file_read(File *file, void *data, size_t size, Error *err) {
+    size_t done = 0;
+    while (done < size) {
+        ssize_t got = read(file->fd, (char *)data + done, size - done);
+        if (got == 0) break;
+        if (got > 0) done += (size_t)got;
+        if (got < 0 && errno != EINTR) {
+            fail_system(err, "cannot read %s", file->name.text);
+            return -1;
+        }
+    }
+    return (int64_t)done;
+}
+
+bool file_read_at(File *file, void *data, size_t size, int64_t offset, Error *err) {
+    int64_t got = file_seek(file, offset, err) ? file_read(file, data, size, err) : -1;
+    if (got < 0) return false;
+    return (size_t)got == size || fail_damage(err, "%s is cut short: it ends before byte %s", file->name.text,
+                                              label_count(offset + (int64_t)size).text);
+}
+
+bool file_write(File *file, const void *data, size_t size, Error *err) {
+    for (size_t done = 0; done < size;) {
+        ssize_t put = write(file->fd, (const char *)data + done, size - done);
+        if (put > 0) done += (size_t)put;
+        if (put < 0 && errno != EINTR) return fail_system(err, "cannot write %s", file->name.text);
+    }
+    return true;
+}
+
+bool file_seek(File *file, int64_t offset, Error *err) {
+    return lseek(file->fd, offset, SEEK_SET) >= 0 || fail_system(err, "cannot seek in %s", file->name.text);
+}
+
+bool file_truncate(File *file, int64_t size, Error *err) {
+    return ftruncate(file->fd, size) == 0 || fail_system(err, "cannot shorten %s", file->name.text);
+}
+
+bool file_sync(File *file, Error *err) {
+    /* EINVAL: a file system that has no sync for this kind of file, as some network ones have none for folders. */
+    return fsync(file->fd) == 0 || errno == EINVAL || fail_system(err, "cannot write %s", file->name.text);
+}
+
+int64_t file_size(File *file, Error *err) {
+    struct stat status;
+    if (fstat(file->fd, &status) == 0) return status.st_size;
+    fail_system(err, "cannot read %s", file->name.text);
+    return -1;
+}
+
+void file_close(File *file) {
+    if (file->fd > STDERR_FILENO) close(file->fd);
+    file->fd = -1;
+}
+
+bool file_load(const char *path, size_t limit, Buffer *out, Error *err) {
+    enum { STRIDE = 1 << 16 };
+    File file;
+    bool ok = file_open_input(&file, path, err);
+    size_t start = out->size;
+    for (int64_t got = STRIDE; ok && got == STRIDE;) {
+        got = buffer_reserve(out, STRIDE, err) ? file_read(&file, out->data + out->size, STRIDE, err) : -1;
+        ok = got >= 0;
+        if (ok) out->size += (size_t)got, out->data[out->size] = '\0';
+        if (ok && out->size - start > limit) {
+            ok = fail(err, "%s is over %s, the limit for this kind of file", file.name.text,
+                      label_bytes((double)limit).text);
+        }
+    }
+    file_close(&file);
+    return ok;
+}
+
+bool atomic_file_begin(AtomicFile *atomic, const char *path, Error *err) {
+    atomic->partial = path_of("%s.partial", path);
+    if (!file_open(&atomic->file, atomic->partial.text, O_WRONLY | O_CREAT | O_TRUNC, err)) return false;
+    atomic->file.name = path_of("%s", path);
+    return true;
+}
+
+bool atomic_file_end(AtomicFile *atomic, bool ok, Error *err) {
+    Path path = atomic->file.name;
+    ok = ok && file_sync(&atomic->file, err);
+    file_close(&atomic->file);
+    ok = ok && (rename(atomic->partial.text, path.text) == 0 || fail_system(err, "cannot create %s", path.text));
+    if (!ok) unlink(atomic->partial.text);
+    return ok && folder_sync(dirname(path.text), err);
+}
+
+bool file_save(const char *path, const void *data, size_t size, Error *err) {
+    AtomicFile atomic;
+    return atomic_file_begin(&atomic, path, err) &&
+           atomic_file_end(&atomic, file_write(&atomic.file, data, size, err), err);
+}
+
+bool folder_create(const char *path, Error *err) {
+    Path partial = path_of("%s", path);
+    for (char *slash = strchr(partial.text, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        mkdir(partial.text, 0777); /* the last mkdir reports whatever went wrong here */
+        *slash = '/';
+    }
+    if (path_is_folder(path) || mkdir(path, 0777) == 0) return true;
+    return fail_system(err, "cannot create the folder %s", path);
+}
+
+bool folder_sync(const char *path, Error *err) {
+    File folder;
+    bool ok = file_open(&folder, path, O_RDONLY | O_DIRECTORY, err) && file_sync(&folder, err);
+    file_close(&folder);
+    return ok;
+}
+
+bool folder_lock(File *lock, const char *path, Error *err) {
+    if (!file_open(lock, path, O_RDONLY | O_DIRECTORY, err)) return false;
+    /* Any other errno means a file system without locks, which is no reason to refuse the work. */
+    if (flock(lock->fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
+    file_close(lock);
+    return fail(err, "another process is writing to %s; wait for it, or choose another folder", path);
+}
+
+bool folder_each(const char *path, FolderVisit *visit, void *context, Error *err) {
+    DIR *folder = opendir(path);
+    if (!folder) return fail_system(err, "cannot open the folder %s", path);
+    bool ok = true;
+    for (struct dirent *entry; ok && (entry = readdir(folder));) {
+        bool dots = strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0;
+        ok = dots || visit(context, path, entry->d_name, err);
+    }
+    closedir(folder);
+    return ok;
+}

@@ -1,0 +1,72 @@
+/* Files whose errors name them, and files that appear whole or not at all. */
+#pragma once
+
+#include "base/memory.h"
+
+#include <limits.h>
+#include <stdint.h>
+
+/* Longer than the kernel accepts, so a path that was cut to fit is refused rather than mistaken for another. */
+typedef struct {
+    char text[PATH_MAX + 8];
+} Path;
+
+Path path_of(const char *format, ...) PRINTF_LIKE(1);
+Path path_join(const char *folder, const char *name);
+
+/* `relative` as seen from the folder of the running program. */
+Path path_beside_program(const char *relative);
+
+bool path_exists(const char *path);
+bool path_is_folder(const char *path);
+
+typedef struct {
+    int fd; /* -1 when closed */
+    Path name;
+} File;
+
+#define FILE_CLOSED ((File){.fd = -1})
+
+/* `flags` as for open(2); new files follow the umask. A failed open leaves the File closed. */
+bool file_open(File *file, const char *path, int flags, Error *err);
+
+/* Opens a user's input, where "-" is standard input. */
+bool file_open_input(File *file, const char *path, Error *err);
+File file_standard_output(void);
+
+/* Fills `data`, unless the input ends first. Returns the bytes read, or -1. */
+int64_t file_read(File *file, void *data, size_t size, Error *err);
+
+/* Reads exactly `size` bytes; a file that is too short is ERROR_DAMAGE. */
+bool file_read_at(File *file, void *data, size_t size, int64_t offset, Error *err);
+bool file_write(File *file, const void *data, size_t size, Error *err);
+bool file_seek(File *file, int64_t offset, Error *err);
+bool file_truncate(File *file, int64_t size, Error *err);
+bool file_sync(File *file, Error *err);
+int64_t file_size(File *file, Error *err); /* -1 on failure */
+void file_close(File *file);
+
+/* Appends a whole file to `out`, NUL-terminated. One longer than `limit` bytes is refused. */
+bool file_load(const char *path, size_t limit, Buffer *out, Error *err);
+
+/* Written as PATH.partial, then synced and renamed. After begin succeeds, call atomic_file_end exactly once: with
+   `ok` it publishes the file, and otherwise removes it and returns false, leaving `err` as it is. */
+typedef struct {
+    File file;
+    Path partial;
+} AtomicFile;
+
+bool atomic_file_begin(AtomicFile *atomic, const char *path, Error *err);
+bool atomic_file_end(AtomicFile *atomic, bool ok, Error *err);
+bool file_save(const char *path, const void *data, size_t size, Error *err);
+
+/* Creates a folder and its parents as needed. */
+bool folder_create(const char *path, Error *err);
+bool folder_sync(const char *path, Error *err);
+
+/* Holds the folder for this process until `lock` is closed or the process dies. */
+bool folder_lock(File *lock, const char *path, Error *err);
+
+/* Calls `visit` with each name but "." and "..", in no set order, until it fails. */
+typedef bool FolderVisit(void *context, const char *folder, const char *name, Error *err);
+bool folder_each(const char *path, FolderVisit *visit, void *context, Error *err);

@@ -1,0 +1,47 @@
+#include "base/filekind.h"
+
+#include "base/arith.h"
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <string.h>
+
+#define SHARD "one shard of a data set; give its folder to train --shards or evaluate --data"
+#define SIGNATURE(offset, bytes) offset, sizeof(bytes) - 1, bytes
+
+static const struct {
+    size_t offset, size;
+    const char *bytes, *kind;
+} SIGNATURES[] = {
+    {SIGNATURE(0, STREAM_MAGIC), "a token stream, which shard and tokenize --decode take"},
+    {SIGNATURE(0, "\x88\xd8\x34\x01"), SHARD},
+    {SIGNATURE(0, "\x69\x29\x35\x01"), SHARD},
+    {SIGNATURE(4, "\0\0\0\0{"), "a checkpoint or other safetensors file, which ckpt-inspect, evaluate and sample take"},
+    {SIGNATURE(0, "\x1f\x8b"), "compressed with gzip; unpack it with zcat"},
+    {SIGNATURE(0, "\x28\xb5\x2f\xfd"), "compressed with zstd; unpack it with zstdcat"},
+    {SIGNATURE(0, "\xfd\x37zXZ"), "compressed with xz; unpack it with xzcat"},
+    {SIGNATURE(4, "1AY&SY"), "compressed with bzip2; unpack it with bzcat"},
+    {SIGNATURE(0, "PK\3\4"), "a zip archive (as Word and PyTorch files are too); unpack or convert it"},
+    {SIGNATURE(0, "PAR1\x15"), "a Parquet file; export its text with duckdb"},
+    {SIGNATURE(0, "%PDF-"), "a PDF; extract its text with pdftotext"},
+    {SIGNATURE(0, "\xff\xfe"), "UTF-16 text; convert it with iconv -f UTF-16 -t UTF-8"},
+    {SIGNATURE(0, "\xfe\xff"), "UTF-16 text; convert it with iconv -f UTF-16 -t UTF-8"},
+};
+
+const char *file_kind(const void *head, size_t size) {
+    for (int i = 0; i < COUNT_OF(SIGNATURES); i++) {
+        size_t offset = SIGNATURES[i].offset, length = SIGNATURES[i].size;
+        bool fits = offset + length <= size;
+        if (fits && memcmp((const char *)head + offset, SIGNATURES[i].bytes, length) == 0) return SIGNATURES[i].kind;
+    }
+    return NULL;
+}
+
+bool file_kind_at(const char *path, const char **kind, Error *err) {
+    File file;
+    char head[FILE_KIND_BYTES];
+    int64_t size = file_open(&file, path, O_RDONLY, err) ? file_read(&file, head, sizeof head, err) : -1;
+    file_close(&file);
+    *kind = size > 0 ? file_kind(head, (size_t)size) : NULL;
+    return size >= 0;
+}

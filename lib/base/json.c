@@ -1,0 +1,101 @@
+#include "base/json.h"
+
+#include "base/label.h"
+#include "base/lines.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { JSON_MAX_BYTES = 256 << 20 };
+
+Json *json_parse(const char *text, size_t size, Error *err) {
+    Span span = span_trim(span_without_bom((Span){text, size}));
+    json_tokener *tokener = span.size <= JSON_MAX_BYTES ? json_tokener_new() : NULL;
+    if (!tokener) return fail(err, "too large to read as JSON"), NULL;
+    Json *value = json_tokener_parse_ex(tokener, span.start, (int)span.size);
+    enum json_tokener_error status = json_tokener_get_error(tokener);
+    size_t end = json_tokener_get_parse_end(tokener);
+    json_tokener_free(tokener);
+
+    if (status == json_tokener_continue) {
+        fail(err, "the JSON ends too soon");
+    } else if (status != json_tokener_success) {
+        fail(err, "not JSON (%s at byte %zu)", json_tokener_error_desc(status), end);
+    } else if (!json_object_is_type(value, json_type_object) || end != span.size) {
+        fail(err, "not a single JSON object");
+    } else {
+        return value;
+    }
+    json_free(value);
+    return NULL;
+}
+
+Json *json_load(const char *path, Error *err) {
+    Buffer text = {0};
+    Json *value = NULL;
+    if (text_load(path, JSON_MAX_BYTES, &text, err)) {
+        value = json_parse(text.data, text.size, err);
+        if (!value) fail_at(err, "%s: ", path);
+    }
+    buffer_free(&text);
+    return value;
+}
+
+const char *json_line(Json *value) {
+    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
+}
+
+void json_free(Json *value) { json_object_put(value); }
+
+Json *json_get(const Json *object, const char *key, json_type type) {
+    Json *value = NULL;
+    return json_object_object_get_ex(object, key, &value) && json_object_is_type(value, type) ? value : NULL;
+}
+
+const char *json_get_text(const Json *object, const char *key) {
+    return json_object_get_string(json_get(object, key, json_type_string));
+}
+
+bool json_get_int(const Json *object, const char *key, int64_t min, int64_t max, int64_t *out) {
+    Json *value = json_get(object, key, json_type_int);
+    int64_t number = json_object_get_int64(value);
+    if (!value || number < min || number > max) return false;
+    *out = number;
+    return true;
+}
+
+bool json_get_real(const Json *object, const char *key, double *out) {
+    Json *value = json_get(object, key, json_type_double);
+    if (!value) value = json_get(object, key, json_type_int);
+    if (value) *out = json_object_get_double(value);
+    return value != NULL;
+}
+
+bool json_get_hex(const Json *object, const char *key, uint64_t *out) {
+    const char *text = json_get_text(object, key);
+    if (!text || strspn(text, "0123456789abcdef") != 16 || text[16]) return false;
+    *out = strtoull(text, NULL, 16);
+    return true;
+}
+
+void json_put(Json *object, const char *key, Json *value) { json_object_object_add(object, key, value); }
+
+void json_put_text(Json *object, const char *key, const char *text) {
+    json_put(object, key, json_object_new_string(text));
+}
+
+void json_put_int(Json *object, const char *key, int64_t value) { json_put(object, key, json_object_new_int64(value)); }
+
+void json_put_real(Json *object, const char *key, double value) {
+    json_put(object, key, isfinite(value) ? json_object_new_double_s(value, label_real(value).text) : NULL);
+}
+
+void json_put_hex(Json *object, const char *key, uint64_t value) { json_put_text(object, key, label_hex(value).text); }
+
+void json_print(Json *value) {
+    puts(json_line(value));
+    fflush(stdout);
+    json_free(value);
+}

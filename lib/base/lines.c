@@ -1,0 +1,44 @@
+#include "base/lines.h"
+
+#include "base/file.h"
+#include "base/filekind.h"
+
+#include <ctype.h>
+#include <string.h>
+
+bool text_load(const char *path, size_t limit, Buffer *out, Error *err) {
+    if (!file_load(path, limit, out, err)) return false;
+    const char *kind = file_kind(out->data, out->size);
+    if (kind) return fail(err, "%s is %s", path, kind);
+    return !memchr(out->data, 0, out->size) || fail(err, "%s holds NUL bytes; it must be UTF-8 text", path);
+}
+
+Lines lines_of(const char *text, size_t size) { return (Lines){span_without_bom((Span){text, size}), 0}; }
+
+bool lines_next(Lines *lines, Span *line) {
+    Span *rest = &lines->rest;
+    if (!rest->size) return false;
+    size_t size = 0;
+    while (size < rest->size && rest->start[size] != '\n' && rest->start[size] != '\r') size++;
+    *line = (Span){rest->start, size};
+    if (size < rest->size && rest->start[size] == '\r') size++;
+    if (size < rest->size && rest->start[size] == '\n') size++;
+    *rest = (Span){rest->start + size, rest->size - size};
+    lines->number++;
+    return true;
+}
+
+Span span_without_bom(Span span) {
+    bool marked = span.size >= 3 && memcmp(span.start, "\xef\xbb\xbf", 3) == 0;
+    return marked ? (Span){span.start + 3, span.size - 3} : span;
+}
+
+Span span_trim(Span span) {
+    while (span.size && isspace((unsigned char)span.start[0])) span.start++, span.size--;
+    while (span.size && isspace((unsigned char)span.start[span.size - 1])) span.size--;
+    return span;
+}
+
+bool span_is(Span span, const char *text) {
+    return span.size == strlen(text) && (!span.size || memcmp(span.start, text, span.size) == 0);
+}

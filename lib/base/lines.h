@@ -1,0 +1,28 @@
+/* The lines of a small text file held in memory, as editors save them: a BOM, CRLF and a last newline are optional. */
+#pragma once
+
+#include "base/memory.h"
+
+#include <stdint.h>
+
+typedef struct {
+    const char *start;
+    size_t size;
+} Span;
+
+typedef struct {
+    Span rest;
+    int64_t number; /* of the line last returned, from 1 */
+} Lines;
+
+/* Loads a file of at most `limit` bytes that should be text, and says what it is if it is not. */
+bool text_load(const char *path, size_t limit, Buffer *out, Error *err);
+
+Lines lines_of(const char *text, size_t size);
+
+/* The next line without its ending; false when there is none. */
+bool lines_next(Lines *lines, Span *line);
+
+Span span_without_bom(Span span);
+Span span_trim(Span span);
+bool span_is(Span span, const char *text);

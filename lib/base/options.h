@@ -1,0 +1,67 @@
+/* Option tables. One table per tool says how a value is parsed, where it is stored and how --help describes it. */
+#pragma once
+
+#include "base/json.h"
+#include "base/label.h"
+
+#include <stddef.h>
+
+typedef enum {
+    OPTION_HEADING,  /* no option: a title in --help */
+    OPTION_FLAG,     /* bool */
+    OPTION_COUNT,    /* int64_t, written 4096, 10k, 1.5M, 10B or 1e6 */
+    OPTION_REAL,     /* double */
+    OPTION_DURATION, /* double, in seconds, written 90, 90s, 30m, 12h or 2d */
+    OPTION_CHOICE,   /* int or enum: the position of the word in `value`, as in "auto|cpu|cuda" */
+    OPTION_TEXT,     /* const char * */
+    OPTION_LIST,     /* TextList: the option may be repeated */
+} OptionType;
+
+enum {
+    OPTION_NOT_SAVED = 1,   /* about one invocation, so left out of a saved config */
+    OPTION_DEFINES_RUN = 2, /* changing it makes a different run */
+};
+
+typedef struct {
+    const char *name;  /* without the dashes; NULL ends a table */
+    const char *value; /* stands for the value in --help */
+    const char *help;
+    OptionType type;
+    size_t offset;   /* of the field in the tool's struct of options */
+    double min, max; /* of a number; a max of 0 is none */
+    int flags;
+    char letter; /* the short form, if any */
+} Option;
+
+enum { TEXT_LIST_MAX = 64 };
+
+typedef struct {
+    const char *items[TEXT_LIST_MAX];
+    int count;
+} TextList;
+
+/* A row of a table: OPTION(TrainConfig, COUNT, steps, "steps", "N", "length of the run", .min = 1). */
+#define OPTION(Struct, kind, field, option_name, value_name, ...)                                                      \
+    {                                                                                                                  \
+        .type = OPTION_##kind, .offset = offsetof(Struct, field), .name = option_name, .value = value_name,            \
+        .help = __VA_ARGS__                                                                                            \
+    }
+#define OPTION_GROUP(title)                                                                                            \
+    { .name = "", .help = (title) }
+#define OPTION_QUIET(Struct)                                                                                           \
+    OPTION(Struct, FLAG, quiet, "quiet", NULL, "print no notes or progress", .letter = 'q', .flags = OPTION_NOT_SAVED)
+
+/* Finds an option by name. An unknown one is refused with the nearest, written after `dashes`. */
+const Option *option_find(const Option *table, const char *name, const char *dashes, Error *err);
+
+/* Parses `text` into the option's field of `target`. Text is not copied. */
+bool option_store(const Option *option, const char *text, void *target, Error *err);
+
+/* The field's value as JSON: NULL for text that is not set, an array for a list. */
+Json *option_json(const Option *option, const void *target);
+
+/* Word `index` of "a|b|c". */
+Label choice_word(const char *words, int index);
+
+/* Prints the table as --help shows it. */
+void options_print(const Option *table);

@@ -1,0 +1,103 @@
+#include "base/progress.h"
+
+#include "base/label.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
+#include <time.h>
+#include <unistd.h>
+
+static const char *program_name = "lmpipe";
+static bool silenced, bar_visible;
+
+void messages_configure(const char *program, bool quiet) {
+    program_name = program;
+    silenced = quiet;
+}
+
+void progress_clear(void) {
+    if (bar_visible) fputs("\r\033[K", stderr);
+    bar_visible = false;
+}
+
+/* One write per line, so that the stages of a pipeline do not mix theirs. */
+static void say(bool named, const char *format, va_list args) {
+    char text[4096];
+    vsnprintf(text, sizeof text, format, args);
+    progress_clear();
+    fprintf(stderr, "%s%s%s\n", named ? program_name : "", named ? ": " : "", text);
+}
+
+void note(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    if (!silenced) say(true, format, args);
+    va_end(args);
+}
+
+void warning(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    say(true, format, args);
+    va_end(args);
+}
+
+void log_line(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    if (!silenced) say(false, format, args);
+    va_end(args);
+}
+
+double clock_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+Progress progress_start(double line_seconds) {
+    double now = clock_seconds();
+    return (Progress){.started = now, .shown = now, .line_seconds = line_seconds};
+}
+
+double progress_seconds_left(const Progress *progress, double fraction) {
+    return fraction > 0 ? (clock_seconds() - progress->started) * (1 - fraction) / fraction : 0;
+}
+
+static void draw(double fraction, const char *status, const char *estimate) {
+    enum { WIDTH = 20 };
+    char bar[WIDTH + 4] = "", line[512];
+    if (fraction >= 0) {
+        int filled = fraction < 1 ? (int)(fraction * WIDTH) : WIDTH;
+        snprintf(bar, sizeof bar, "[%-*.*s] ", WIDTH, filled, "====================");
+    }
+    snprintf(line, sizeof line, "%s: %s%s%s", program_name, bar, status, estimate);
+    struct winsize window;
+    int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80;
+    fprintf(stderr, "\r%.*s\033[K", columns - 1, line); /* a line that wrapped could not be redrawn */
+    bar_visible = true;
+}
+
+void progress_update(Progress *progress, double fraction, const char *format, ...) {
+    double now = clock_seconds(), waited = now - progress->shown;
+    if (silenced || waited < 0.2) return;
+    bool live = isatty(STDERR_FILENO);
+    if (!live && (!progress->line_seconds || waited < progress->line_seconds)) return;
+    progress->shown = now;
+
+    char status[256], estimate[96] = "";
+    va_list args;
+    va_start(args, format);
+    vsnprintf(status, sizeof status, format, args);
+    va_end(args);
+    if (fraction > 0) {
+        snprintf(estimate, sizeof estimate, ", %s left",
+                 label_duration(progress_seconds_left(progress, fraction)).text);
+    }
+    if (live) {
+        draw(fraction, status, estimate);
+    } else {
+        note("%s%s", status, estimate);
+    }
+}

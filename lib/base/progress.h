@@ -1,0 +1,32 @@
+/* What a tool tells its user on standard error while it works. For the main thread only. */
+#pragma once
+
+#include "base/error.h"
+
+/* Sets the name that starts each message, and whether notes and progress are silenced. */
+void messages_configure(const char *program, bool quiet);
+
+void note(const char *format, ...) PRINTF_LIKE(1);
+
+/* A note that -q does not silence. */
+void warning(const char *format, ...) PRINTF_LIKE(1);
+
+/* A line of a running log: a note without the program's name. */
+void log_line(const char *format, ...) PRINTF_LIKE(1);
+
+/* Seconds on a clock that never steps back. */
+double clock_seconds(void);
+
+/* A live bar on a terminal; elsewhere a plain line every `line_seconds`, or none if that is 0. */
+typedef struct {
+    double started, shown, line_seconds;
+} Progress;
+
+Progress progress_start(double line_seconds);
+
+/* `fraction` is the share done since the start, or negative when the total is unknown. Cheap to call often. */
+void progress_update(Progress *progress, double fraction, const char *format, ...) PRINTF_LIKE(3);
+double progress_seconds_left(const Progress *progress, double fraction);
+
+/* Takes the bar off the screen. Messages do so by themselves. */
+void progress_clear(void);

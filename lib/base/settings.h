@@ -1,0 +1,33 @@
+/* What one source (a command line, a config file, a preset) says, checked against an option table but not yet stored.
+   Keeping sources apart lets a tool apply them in order, and ask which of them set an option. */
+#pragma once
+
+#include "base/memory.h"
+#include "base/options.h"
+
+typedef struct {
+    const Option *option;
+    char *value;
+    int64_t line;
+} Setting;
+
+typedef struct {
+    const char *source; /* the file's name; NULL for the command line */
+    Setting *items;
+    int count;
+} Settings;
+
+/* Reads argv[1..], and moves the words that are no options to argv[1 .. *argc - 1]. "--" ends the options. */
+bool settings_from_arguments(Settings *settings, const Option *table, int *argc, char **argv, Error *err);
+
+/* Reads `key = value` lines, as lmpipe-config(5) describes them. `source` must outlive the settings. */
+bool settings_from_text(Settings *settings, const Option *table, const char *source, const char *text, Error *err);
+bool settings_from_file(Settings *settings, const Option *table, const char *path, Error *err);
+
+/* Stores every value in `target`, whose text fields then point into `settings`. Lists are replaced, not extended. */
+bool settings_apply(const Settings *settings, void *target, Error *err);
+bool settings_has(const Settings *settings, const char *name);
+void settings_free(Settings *settings);
+
+/* Writes an object of option names and values as lines that settings_from_text reads back. */
+bool settings_format(const Json *values, Buffer *out, Error *err);

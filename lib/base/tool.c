@@ -1,0 +1,68 @@
+#include "base/tool.h"
+
+#include "base/progress.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void print_help(const Tool *tool) {
+    printf("Usage: %s %s\n%s\n", tool->name, tool->usage, tool->summary);
+    options_print(tool->options);
+    printf("  -h, --help              print this text\n"
+           "  --version               print the version\n"
+           "\nExamples:\n%s\nSee also: man %s; %s\n",
+           tool->examples, tool->name, tool->see_also);
+}
+
+/* Whether `word` is the name of an option whose value is the next word. */
+static bool takes_next_word(const Option *table, const char *word) {
+    for (const Option *option = table; word[0] == '-' && word[1] && option->name; option++) {
+        bool named = word[1] == '-' ? strcmp(word + 2, option->name) == 0 : word[1] == option->letter && !word[2];
+        if (named && option->value) return true;
+    }
+    return false;
+}
+
+/* Answers --help and --version, whatever else is wrong with the line. */
+static bool answered(const Tool *tool, int argc, char **argv) {
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i += 1 + takes_next_word(tool->options, argv[i])) {
+        if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) return print_help(tool), true;
+        if (strcmp(argv[i], "--version") == 0) return printf("%s (lmpipe) %s\n", tool->name, LMPIPE_VERSION), true;
+    }
+    return false;
+}
+
+static bool parse_and_run(const Tool *tool, void *options, int argc, char **argv, int *status, Error *err) {
+    static char dash[] = "-";
+    static char *const standard_input[] = {dash};
+    Settings given = {0};
+    bool ok = settings_from_arguments(&given, tool->options, &argc, argv, err) && settings_apply(&given, options, err);
+    if (ok) {
+        const Option *quiet = option_find(tool->options, "quiet", "--", err);
+        messages_configure(tool->name, quiet && *(bool *)((char *)options + quiet->offset));
+        Invocation call = {.words = argv + 1, .count = argc - 1, .given = &given};
+        if (tool->reads_input && !call.count) call.words = standard_input, call.count = 1;
+        ok = tool->run(options, &call, err);
+        *status = call.status;
+    }
+    settings_free(&given);
+    return ok;
+}
+
+int tool_main(const Tool *tool, void *options, int argc, char **argv) {
+    signal(SIGPIPE, SIG_DFL); /* a closed pipe ends the tool quietly, even under a parent that ignores the signal */
+    signal(SIGXFSZ, SIG_IGN); /* a file size limit is reported like a full disk */
+    messages_configure(tool->name, false);
+
+    Error err = {0};
+    int status = EXIT_SUCCESS;
+    bool ok = answered(tool, argc, argv) || parse_and_run(tool, options, argc, argv, &status, &err);
+    if (ok && (fflush(stdout) != 0 || ferror(stdout))) ok = fail_system(&err, "cannot write standard output");
+    progress_clear();
+    if (ok) return status;
+    warning("%s", err.message);
+    if (err.kind == ERROR_USAGE) fprintf(stderr, "Try '%s --help'.\n", tool->name);
+    return err.kind == ERROR_USAGE ? EXIT_USAGE : EXIT_FAILURE;
+}
