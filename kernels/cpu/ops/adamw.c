@@ -1,0 +1,69 @@
+/* The gradient's norm and the AdamW update: one pass over memory each. */
+#include "kernels/cpu/ops/kernels.h"
+
+enum { SUM_PARTS = 256, SUM_RUN = 1024, UPDATE_STRIDE = 1 << 15 };
+
+typedef struct {
+    const float *values;
+    int64_t stride;
+    double *parts;
+} Squares;
+
+/* Short runs are summed in floats, for speed, and the runs in doubles. */
+static void sum_part(const void *context, int64_t begin, int64_t end) {
+    const Squares *job = context;
+    double sum = 0;
+    for (int64_t i = begin; i < end; i += SUM_RUN)
+        sum += floats_dot(job->values + i, job->values + i, min64(SUM_RUN, end - i));
+    job->parts[begin / job->stride] = sum;
+}
+
+void cpu_sum_squares(Device *device, double *sum, const float *values, int64_t count) {
+    double parts[SUM_PARTS] = {0};
+    Squares job = {values, round_up(ceil_div(count, SUM_PARTS), SUM_RUN), parts};
+    cpu_run_ranges(device, count, job.stride, sum_part, &job);
+    *sum = 0;
+    for (int i = 0; i < SUM_PARTS; i++) *sum += parts[i];
+}
+
+typedef struct {
+    const AdamW *op;
+    int64_t offset;
+    float clip, shrink, step, unbias; /* factors on the gradient, the weight, the update and sqrt(second moment) */
+} Update;
+
+static void update_range(const void *context, int64_t begin, int64_t end) {
+    const Update job = *(const Update *)context;
+    const AdamW op = *job.op;
+    const float beta1 = (float)op.beta1, beta2 = (float)op.beta2, rest1 = (float)(1 - op.beta1),
+                rest2 = (float)(1 - op.beta2);
+    for (int64_t i = job.offset + begin, left = end - begin; left > 0; i += LANES, left -= LANES) {
+        Vec g = vec_load_some(op.gradients + i, left) * job.clip;
+        Vec m = vec_load_some(op.first_moment + i, left) * beta1 + g * rest1;
+        Vec v = vec_load_some(op.second_moment + i, left) * beta2 + g * g * rest2;
+        Vec w = vec_load_some(op.weights + i, left) * job.shrink -
+                job.step * m / (vec_sqrt(v) * job.unbias + (float)op.epsilon);
+        vec_store_some(op.gradients + i, (Vec){0}, left);
+        vec_store_some(op.first_moment + i, m, left);
+        vec_store_some(op.second_moment + i, v, left);
+        vec_store_some(op.weights + i, w, left);
+        if (op.working != op.weights) vec_store_some((float *)op.working + i, w, left);
+    }
+}
+
+void cpu_adamw(Device *device, const AdamW *op) {
+    double norm = sqrt(*op->grad_squares);
+    Update job = {.op = op,
+                  .clip = op->clip > 0 ? (float)fmin(1, op->clip / (norm + 1e-6)) : 1,
+                  .step = (float)(op->lr / (1 - pow(op->beta1, (double)op->update))),
+                  .unbias = (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update)))};
+    for (const AdamSpan *span = op->spans; span < op->spans + op->span_count; span++) {
+        job.offset = span->offset;
+        job.shrink = (float)(1 - op->lr * span->weight_decay);
+        if (isfinite(norm)) {
+            cpu_run_ranges(device, span->count, UPDATE_STRIDE, update_range, &job);
+        } else {
+            floats_zero(op->gradients + span->offset, span->count);
+        }
+    }
+}

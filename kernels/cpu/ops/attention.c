@@ -1,0 +1,255 @@
+/* Causal attention in tiles of KEYS x QUERIES, with a running softmax; the length x length scores never exist.
+
+   Tiles are transposed: a row is a key and a column a query. So every softmax runs down a column and each vector lane
+   has a query of its own, and keys and values are the products' left operands, which need no copying. */
+#include "kernels/cpu/ops/gemm.h"
+#include "kernels/cpu/ops/kernels.h"
+
+enum { QUERIES = 32, KEYS = 96, QUERY_VECS = QUERIES / LANES, TILE_FLOATS = KEYS * QUERIES };
+
+/* Up to this many new tokens, cached attention takes them one at a time. */
+enum { FEW_QUERIES = 4 };
+
+typedef struct {
+    const Attention *op;
+    const AttentionGrad *grad;  /* backward only */
+    const KeyValueCache *cache; /* cached only */
+    float *scratch;
+} Job;
+
+/* One head of one row. Offsets into qkv hold for its gradient too, and likewise for out. */
+typedef struct {
+    int64_t qkv_at, qkv_stride, out_at, out_stride;
+    Matrix q, k, v; /* (position, head_size) */
+    int64_t past;   /* keys before the first query */
+} HeadView;
+
+static int64_t thread_floats(int64_t head_size) {
+    return 2L * TILE_FLOATS + 5L * QUERIES * round_up(head_size, QUERIES);
+}
+
+int64_t cpu_attention_floats(const Device *device, const Extent *extent) {
+    return cpu_threads(device) * thread_floats(extent->width / extent->heads);
+}
+
+/* The cache is (head, key or value, position, head_size), so that one head's keys are read in a single sweep. */
+static float *cached(const Job *job, int64_t head, int64_t which) {
+    return (float *)job->cache->entries + (2 * head + which) * job->cache->capacity * job->op->head_size;
+}
+
+static HeadView view_of(const Job *job, int64_t row_and_head) {
+    const Attention *op = job->op;
+    int64_t width = op->heads * op->head_size, head = row_and_head % op->heads;
+    int64_t first_token = row_and_head / op->heads * op->length;
+    HeadView view = {.qkv_at = first_token * 3 * width + head * op->head_size,
+                     .qkv_stride = 3 * width,
+                     .out_at = first_token * width + head * op->head_size,
+                     .out_stride = width};
+    const float *q = (const float *)op->qkv + view.qkv_at;
+    view.q = by_rows(q, view.qkv_stride);
+    view.k = job->cache ? by_rows(cached(job, head, 0), op->head_size) : by_rows(q + width, view.qkv_stride);
+    view.v = job->cache ? by_rows(cached(job, head, 1), op->head_size) : by_rows(q + 2 * width, view.qkv_stride);
+    view.past = job->cache ? job->cache->past : 0;
+    return view;
+}
+
+static Matrix rows_transposed(Matrix matrix, int64_t first) {
+    return by_columns(matrix.data + first * matrix.row_stride, matrix.row_stride);
+}
+
+/* tile (keys x QUERIES) = left[first_key ...] right */
+static void tile_product(float *tile, Matrix left, int64_t first_key, int64_t keys, const float *right, int64_t depth) {
+    gemm_in_cache(
+        (Product){keys, QUERIES, depth, matrix_from(left, first_key, 0), by_rows(right, QUERIES), tile, QUERIES, {0}});
+}
+
+/* sum (depth x QUERIES) += left[first_key ...]^T tile */
+static void gather_product(float *sum, Matrix left, int64_t first_key, int64_t keys, const float *tile, int64_t depth) {
+    gemm_in_cache(accumulating(
+        (Product){depth, QUERIES, keys, rows_transposed(left, first_key), by_rows(tile, QUERIES), sum, QUERIES, {0}}));
+}
+
+/* Hides each key from the queries before it. The tile's first key lies `lead` positions after its first query. */
+static void mask_future(float *scores, int64_t keys, int64_t lead) {
+    for (int64_t key = max64(0, 1 - lead); key < keys; key++) {
+        for (int64_t query = 0; query < key + lead; query++) scores[key * QUERIES + query] = -INFINITY;
+    }
+}
+
+/* Turns scores into weights relative to the new running maximum, and rescales what was summed under the old one. */
+static void softmax_step(float *scores, int64_t keys, float scale, Vec *peak, Vec *total, float *sum, int64_t depth) {
+    for (int v = 0; v < QUERY_VECS; v++, scores += LANES, sum += LANES) {
+        Vec top = peak[v], added = {0};
+        for (int64_t key = 0; key < keys; key++) top = vec_max(vec_load(scores + key * QUERIES), top);
+        for (int64_t key = 0; key < keys; key++) {
+            Vec weight = vec_exp((vec_load(scores + key * QUERIES) - top) * scale);
+            vec_store(scores + key * QUERIES, weight);
+            added += weight;
+        }
+        Vec shrink = vec_exp((peak[v] - top) * scale);
+        for (int64_t d = 0; d < depth; d++) vec_store(sum + d * QUERIES, vec_load(sum + d * QUERIES) * shrink);
+        total[v] = vec_fma(total[v], shrink, added);
+        peak[v] = top;
+    }
+}
+
+/* Writes the first `queries` columns of `sum` as rows, each times its factor. */
+static void store_transposed(float *to, int64_t stride, const float *sum, const Vec *factors, int64_t queries,
+                             int64_t depth) {
+    for (int64_t query = 0; query < queries; query++) {
+        float factor = factors ? factors[query / LANES][query % LANES] : 1;
+        for (int64_t d = 0; d < depth; d++) to[query * stride + d] = sum[d * QUERIES + query] * factor;
+    }
+}
+
+static void forward_queries(void *context, int64_t task, int thread) {
+    const Job *job = context;
+    const Attention *op = job->op;
+    const int64_t depth = op->head_size, blocks = ceil_div(op->length, QUERIES);
+    const int64_t first =
+        (blocks - 1 - task % blocks) * QUERIES; /* the longest first, so that the threads end together */
+    const int64_t queries = min64(QUERIES, op->length - first);
+    const HeadView head = view_of(job, task / blocks);
+    float *scores = job->scratch + thread * thread_floats(depth), *q_t = scores + TILE_FLOATS,
+          *sum = q_t + depth * QUERIES;
+
+    Vec peak[QUERY_VECS], total[QUERY_VECS] = {{0}}, inverse[QUERY_VECS];
+    for (int v = 0; v < QUERY_VECS; v++) peak[v] = vec_splat(-INFINITY);
+    gemm_pack(q_t, QUERIES, rows_transposed(head.q, first), depth, queries);
+    floats_zero(sum, depth * QUERIES);
+    for (int64_t key = 0, end = head.past + first + queries; key < end; key += KEYS) {
+        int64_t keys = min64(KEYS, end - key);
+        tile_product(scores, head.k, key, keys, q_t, depth);
+        mask_future(scores, keys, key - head.past - first);
+        softmax_step(scores, keys, op->scale, peak, total, sum, depth);
+        gather_product(sum, head.v, key, keys, scores, depth);
+    }
+    for (int v = 0; v < QUERY_VECS; v++) inverse[v] = 1 / total[v];
+    store_transposed((float *)op->out + head.out_at + first * head.out_stride, head.out_stride, sum, inverse, queries,
+                     depth);
+    for (int64_t i = 0; !job->cache && i < queries; i++) {
+        op->log_sums[task / blocks * op->length + first + i] =
+            peak[i / LANES][i % LANES] * op->scale + logf(total[i / LANES][i % LANES]);
+    }
+}
+
+void cpu_attention(Device *device, const Attention *op) {
+    Job job = {.op = op, .scratch = device->workspace};
+    cpu_run(device, op->rows * op->heads * ceil_div(op->length, QUERIES), forward_queries, &job);
+}
+
+/* scores become the probabilities p again; d_scores, given as d_p, become scale p (d_p - delta). */
+static void softmax_backward(float *scores, float *d_scores, int64_t keys, float scale, const float *log_sums,
+                             const float *deltas) {
+    for (int64_t at = 0; at < keys * QUERIES; at += LANES) {
+        Vec p = vec_exp(vec_load(scores + at) * scale - vec_load(log_sums + at % QUERIES));
+        vec_store(scores + at, p);
+        vec_store(d_scores + at, p * (vec_load(d_scores + at) - vec_load(deltas + at % QUERIES)) * scale);
+    }
+}
+
+/* Every block of queries adds to the gradients of earlier keys, so one task takes a whole head, in order. */
+static void backward_head(void *context, int64_t task, int thread) {
+    const Job *job = context;
+    const Attention *op = job->op;
+    const HeadView head = view_of(job, task);
+    const int64_t depth = op->head_size, padded = round_up(depth, QUERIES), stride = head.qkv_stride,
+                  block = padded * QUERIES;
+    const Matrix d_out = by_rows((const float *)job->grad->d_out + head.out_at, head.out_stride);
+    float *d_q = (float *)job->grad->d_qkv + head.qkv_at, *d_k = d_q + stride / 3, *d_v = d_k + stride / 3;
+    float *scores = job->scratch + thread * thread_floats(depth), *d_scores = scores + TILE_FLOATS;
+    float *q_t = d_scores + TILE_FLOATS, *d_out_t = q_t + block, *d_q_t = d_out_t + block;
+    float *q_rows = d_q_t + block, *d_out_rows = q_rows + block;
+
+    for (int64_t first = 0; first < op->length; first += QUERIES) {
+        const int64_t queries = min64(QUERIES, op->length - first);
+        float log_sums[QUERIES] = {0}, deltas[QUERIES] = {0};
+        for (int64_t i = 0, t = first; i < queries; i++, t++) {
+            log_sums[i] = op->log_sums[task * op->length + t];
+            deltas[i] = floats_dot(d_out.data + t * head.out_stride,
+                                   (const float *)op->out + head.out_at + t * head.out_stride, depth);
+            floats_zero(d_k + t * stride, depth);
+            floats_zero(d_v + t * stride, depth);
+        }
+        gemm_pack(q_rows, padded, matrix_from(head.q, first, 0), queries, depth);
+        gemm_pack(d_out_rows, padded, matrix_from(d_out, first, 0), queries, depth);
+        gemm_pack(q_t, QUERIES, by_columns(q_rows, padded), depth, queries);
+        gemm_pack(d_out_t, QUERIES, by_columns(d_out_rows, padded), depth, queries);
+        floats_zero(d_q_t, depth * QUERIES);
+        for (int64_t key = 0, end = first + queries; key < end; key += KEYS) {
+            int64_t keys = min64(KEYS, end - key);
+            tile_product(scores, head.k, key, keys, q_t, depth);
+            tile_product(d_scores, head.v, key, keys, d_out_t, depth);
+            mask_future(scores, keys, key - first);
+            softmax_backward(scores, d_scores, keys, op->scale, log_sums, deltas);
+            gemm_in_cache(accumulating((Product){keys,
+                                                 depth,
+                                                 queries,
+                                                 by_rows(scores, QUERIES),
+                                                 by_rows(d_out_rows, padded),
+                                                 d_v + key * stride,
+                                                 stride,
+                                                 {0}}));
+            gemm_in_cache(accumulating((Product){keys,
+                                                 depth,
+                                                 queries,
+                                                 by_rows(d_scores, QUERIES),
+                                                 by_rows(q_rows, padded),
+                                                 d_k + key * stride,
+                                                 stride,
+                                                 {0}}));
+            gather_product(d_q_t, head.k, key, keys, d_scores, depth);
+        }
+        store_transposed(d_q + first * stride, stride, d_q_t, NULL, queries, depth);
+    }
+}
+
+void cpu_attention_backward(Device *device, const Attention *op, const AttentionGrad *grad) {
+    cpu_run(device, op->rows * op->heads, backward_head, &(Job){.op = op, .grad = grad, .scratch = device->workspace});
+}
+
+/* One query, where a tile would be all padding: here the lanes run along the head instead. */
+static void forward_one_query(void *context, int64_t task, int thread) {
+    const Job *job = context;
+    const Attention *op = job->op;
+    const HeadView head = view_of(job, task / op->length);
+    const int64_t depth = op->head_size, query = task % op->length;
+    const float *q = head.q.data + query * head.qkv_stride;
+    float *scores = job->scratch + thread * thread_floats(depth), *sum = scores + TILE_FLOATS;
+    float peak = -INFINITY, total = 0;
+    floats_zero(sum, depth);
+    for (int64_t first = 0, end = head.past + query + 1; first < end; first += KEYS) {
+        int64_t keys = min64(KEYS, end - first);
+        gemm_few_rows((Product){1, keys, depth, by_rows(q, depth), rows_transposed(head.k, first), scores, keys, {0}});
+        float top = peak;
+        for (int64_t key = 0; key < keys; key++) top = scores[key] > top ? scores[key] : top;
+        for (int64_t key = 0; key < keys; key += LANES) {
+            vec_store(scores + key, vec_exp((vec_load_some(scores + key, keys - key) - top) * op->scale));
+        }
+        float shrink = expf((peak - top) * op->scale);
+        for (int64_t d = 0; d < depth; d++) sum[d] *= shrink;
+        total *= shrink;
+        peak = top;
+        for (int64_t key = 0; key < keys; key++) {
+            floats_add_scaled(sum, head.v.data + (first + key) * depth, scores[key], depth);
+            total += scores[key];
+        }
+    }
+    for (int64_t d = 0; d < depth; d++) ((float *)op->out)[head.out_at + query * head.out_stride + d] = sum[d] / total;
+}
+
+void cpu_attention_cached(Device *device, const Attention *op, const KeyValueCache *cache) {
+    Job job = {.op = op, .cache = cache, .scratch = device->workspace};
+    for (int64_t t = 0; t < op->length; t++) {
+        for (int64_t i = 0; i < 2 * op->heads; i++) { /* this token's keys, then its values */
+            const float *from = (const float *)op->qkv + ((3 * t + 1) * op->heads + i) * op->head_size;
+            floats_copy(cached(&job, i % op->heads, i / op->heads) + (cache->past + t) * op->head_size, from,
+                        op->head_size);
+        }
+    }
+    if (op->length <= FEW_QUERIES) {
+        cpu_run(device, op->heads * op->length, forward_one_query, &job);
+    } else {
+        cpu_run(device, op->heads * ceil_div(op->length, QUERIES), forward_queries, &job);
+    }
+}

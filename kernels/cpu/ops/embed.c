@@ -1,0 +1,36 @@
+#include "kernels/cpu/ops/kernels.h"
+
+static int64_t position_of(const Embed *op, int64_t token) { return op->first_position + token % op->length; }
+
+static void embed_tokens(const void *context, int64_t begin, int64_t end) {
+    const Embed *op = context;
+    for (int64_t t = begin; t < end; t++) {
+        float *out = (float *)op->out + t * op->width;
+        floats_copy(out, (const float *)op->token_table + op->ids[t] * op->width, op->width);
+        floats_add_scaled(out, (const float *)op->position_table + position_of(op, t) * op->width, 1, op->width);
+    }
+}
+
+void cpu_embed(Device *device, const Embed *op) {
+    cpu_run_ranges(device, op->rows * op->length, ROW_GROUP, embed_tokens, op);
+}
+
+typedef struct {
+    const Embed *op;
+    const EmbedGrad *grad;
+} Backward;
+
+/* Many tokens share a row of a table, so the threads divide the columns and each takes the tokens in order. */
+static void scatter_columns(const void *context, int64_t begin, int64_t end) {
+    const Embed *op = ((const Backward *)context)->op;
+    const EmbedGrad *grad = ((const Backward *)context)->grad;
+    for (int64_t t = 0; t < op->rows * op->length; t++) {
+        const float *d_out = (const float *)grad->d_out + t * op->width + begin;
+        floats_add_scaled(grad->d_token_table + op->ids[t] * op->width + begin, d_out, 1, end - begin);
+        floats_add_scaled(grad->d_position_table + position_of(op, t) * op->width + begin, d_out, 1, end - begin);
+    }
+}
+
+void cpu_embed_backward(Device *device, const Embed *op, const EmbedGrad *grad) {
+    cpu_run_ranges(device, op->width, STRIPE_COLUMNS, scatter_columns, &(Backward){op, grad});
+}

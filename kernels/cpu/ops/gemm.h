@@ -1,0 +1,70 @@
+/* Matrix products on one thread. The order in which an element's terms are added depends on k alone, so a product may
+   be cut along m and n, in any way, without changing a bit. */
+#pragma once
+
+#include "kernels/cpu/ops/simd.h"
+
+/* A tile of the result lives in registers: two vectors wide, and as tall as the rest of them allow. */
+enum { TILE_COLUMNS = 2 * LANES, TILE_ROWS = LANES == 16 ? 12 : 6 };
+
+/* A block of B (GEMM_DEPTH x GEMM_COLUMNS) stays in the L2 cache while strips of A (GEMM_STRIP rows) stream past it. */
+enum { GEMM_DEPTH = 256, GEMM_COLUMNS = 256, GEMM_STRIP = 48 };
+enum { GEMM_SCRATCH_FLOATS = GEMM_DEPTH * (GEMM_COLUMNS + GEMM_STRIP) };
+
+/* Element (i, j) is data[i * row_stride + j * column_stride]. One of the strides is 1. */
+typedef struct {
+    const float *data;
+    int64_t row_stride, column_stride;
+} Matrix;
+
+static inline Matrix by_rows(const float *data, int64_t stride) { return (Matrix){data, stride, 1}; }
+static inline Matrix by_columns(const float *data, int64_t stride) { return (Matrix){data, 1, stride}; }
+
+static inline Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
+    if (matrix.data) matrix.data += row * matrix.row_stride + column * matrix.column_stride;
+    return matrix;
+}
+
+/* c (m x n) = a (m x k) b (k x n) + addend */
+typedef struct {
+    int64_t m, n, k;
+    Matrix a, b;
+    float *c;
+    int64_t c_stride;
+    Matrix addend; /* by rows: nothing, c itself, or a bias with a row stride of 0 */
+} Product;
+
+/* The same product, added to what c holds. */
+static inline Product accumulating(Product product) {
+    product.addend = by_rows(product.c, product.c_stride);
+    return product;
+}
+
+/* The part of a product that gives m x n elements of c from (row, column). */
+static inline Product product_part(Product p, int64_t row, int64_t column, int64_t m, int64_t n) {
+    return (Product){m,
+                     n,
+                     p.k,
+                     matrix_from(p.a, row, 0),
+                     matrix_from(p.b, 0, column),
+                     p.c + row * p.c_stride + column,
+                     p.c_stride,
+                     matrix_from(p.addend, row, column)};
+}
+
+#define gemm PER_ISA(gemm)
+#define gemm_in_cache PER_ISA(gemm_in_cache)
+#define gemm_few_rows PER_ISA(gemm_few_rows)
+#define gemm_pack PER_ISA(gemm_pack)
+
+/* Any size. `scratch` holds GEMM_SCRATCH_FLOATS. */
+void gemm(Product product, float *scratch);
+
+/* For small operands, which are not worth copying. b is by rows, and readable up to a multiple of TILE_COLUMNS. */
+void gemm_in_cache(Product product);
+
+/* For a few rows of a against b by columns, where reading b is all the work. Its sums are ordered unlike gemm's. */
+void gemm_few_rows(Product product);
+
+/* Copies rows x columns of a matrix into rows of `stride` floats, and zeroes the rest of each. */
+void gemm_pack(float *to, int64_t stride, Matrix from, int64_t rows, int64_t columns);

@@ -1,0 +1,44 @@
+/* The operations of ops.h for one instruction set. table.c gathers them. */
+#pragma once
+
+#include "base/arith.h"
+#include "kernels/cpu/ops/simd.h"
+#include "kernels/cpu/runtime.h"
+
+#define cpu_embed PER_ISA(cpu_embed)
+#define cpu_embed_backward PER_ISA(cpu_embed_backward)
+#define cpu_norm PER_ISA(cpu_norm)
+#define cpu_norm_backward PER_ISA(cpu_norm_backward)
+#define cpu_linear PER_ISA(cpu_linear)
+#define cpu_linear_backward PER_ISA(cpu_linear_backward)
+#define cpu_attention PER_ISA(cpu_attention)
+#define cpu_attention_backward PER_ISA(cpu_attention_backward)
+#define cpu_attention_cached PER_ISA(cpu_attention_cached)
+#define cpu_attention_floats PER_ISA(cpu_attention_floats)
+#define cpu_head_loss PER_ISA(cpu_head_loss)
+#define cpu_head_logits PER_ISA(cpu_head_logits)
+#define cpu_head_floats PER_ISA(cpu_head_floats)
+#define cpu_sum_squares PER_ISA(cpu_sum_squares)
+#define cpu_adamw PER_ISA(cpu_adamw)
+
+void cpu_embed(Device *device, const Embed *op);
+void cpu_embed_backward(Device *device, const Embed *op, const EmbedGrad *grad);
+void cpu_norm(Device *device, const Norm *op);
+void cpu_norm_backward(Device *device, const Norm *op, const NormGrad *grad);
+void cpu_linear(Device *device, const Linear *op);
+void cpu_linear_backward(Device *device, const Linear *op, const LinearGrad *grad);
+void cpu_attention(Device *device, const Attention *op);
+void cpu_attention_backward(Device *device, const Attention *op, const AttentionGrad *grad);
+void cpu_attention_cached(Device *device, const Attention *op, const KeyValueCache *cache);
+void cpu_head_loss(Device *device, const Head *op, const HeadLoss *loss);
+void cpu_head_logits(Device *device, const Head *op, float *logits);
+void cpu_sum_squares(Device *device, double *sum, const float *values, int64_t count);
+void cpu_adamw(Device *device, const AdamW *op);
+
+/* Floats of workspace. */
+int64_t cpu_attention_floats(const Device *device, const Extent *extent);
+int64_t cpu_head_floats(const Device *device, const Extent *extent);
+
+/* Work that adds down the rows of a matrix is cut into stripes of this many columns, so that no two threads share a
+   sum. Work along rows is cut into groups of ROW_GROUP. */
+enum { STRIPE_COLUMNS = 64, ROW_GROUP = 32 };

@@ -1,0 +1,94 @@
+#include "kernels/cpu/ops/kernels.h"
+
+static const float *sum_of(const Norm *op, int64_t token) {
+    return (const float *)(op->branch ? op->sum : op->in) + token * op->width;
+}
+
+static void normalise_tokens(const void *context, int64_t begin, int64_t end) {
+    const Norm *op = context;
+    const int64_t width = op->width;
+    const float *weight = op->weight, *bias = op->bias;
+    for (int64_t t = begin; t < end; t++) {
+        const float *x = sum_of(op, t);
+        float *out = (float *)op->out + t * width;
+        Vec total = {0};
+        for (int64_t i = 0, at = t * width; i < width; i += LANES, at += LANES) {
+            Vec v = vec_load_some((const float *)op->in + at, width - i);
+            if (op->branch) {
+                v += vec_load_some((const float *)op->branch + at, width - i);
+                vec_store_some((float *)op->sum + at, v, width - i);
+            }
+            total += v;
+        }
+        float mean = vec_sum(total) / (float)width;
+        for (int64_t i = 0; i < width; i += LANES)
+            vec_store_some(out + i, vec_load_some(x + i, width - i) - mean, width - i);
+        float scale = 1 / sqrtf(floats_dot(out, out, width) / (float)width + op->epsilon);
+        for (int64_t i = 0; i < width; i += LANES) {
+            Vec unit = vec_load_some(out + i, width - i) * scale;
+            vec_store_some(out + i,
+                           vec_fma(unit, vec_load_some(weight + i, width - i), vec_load_some(bias + i, width - i)),
+                           width - i);
+        }
+        op->stats[2 * t] = mean;
+        op->stats[2 * t + 1] = scale;
+    }
+}
+
+void cpu_norm(Device *device, const Norm *op) { cpu_run_ranges(device, op->tokens, ROW_GROUP, normalise_tokens, op); }
+
+typedef struct {
+    const Norm *op;
+    const NormGrad *grad;
+} Backward;
+
+/* The normalised input, before weight and bias. */
+ALWAYS_INLINE Vec unit_at(const Norm *op, int64_t token, int64_t column) {
+    return (vec_load_some(sum_of(op, token) + column, op->width - column) - op->stats[2 * token]) *
+           op->stats[2 * token + 1];
+}
+
+/* With g = d_out * weight: d_sum += (g - mean(g) - unit * mean(g * unit)) / deviation */
+static void backward_tokens(const void *context, int64_t begin, int64_t end) {
+    const Norm *op = ((const Backward *)context)->op;
+    const NormGrad *grad = ((const Backward *)context)->grad;
+    const int64_t width = op->width;
+    const float *weight = op->weight;
+    for (int64_t t = begin; t < end; t++) {
+        const float *d_out = (const float *)grad->d_out + t * width;
+        Vec total = {0}, along = {0};
+        for (int64_t i = 0; i < width; i += LANES) {
+            Vec g = vec_load_some(d_out + i, width - i) * vec_load_some(weight + i, width - i);
+            total += g;
+            along = vec_fma(g, unit_at(op, t, i), along);
+        }
+        float mean = vec_sum(total) / (float)width, projection = vec_sum(along) / (float)width;
+        for (int64_t i = 0; i < width; i += LANES) {
+            Vec g = vec_load_some(d_out + i, width - i) * vec_load_some(weight + i, width - i);
+            Vec d_sum = (g - mean - unit_at(op, t, i) * projection) * op->stats[2 * t + 1];
+            vec_add_to_some((float *)grad->d_sum + t * width + i, d_sum, width - i);
+        }
+    }
+}
+
+static void backward_columns(const void *context, int64_t begin, int64_t end) {
+    const Norm *op = ((const Backward *)context)->op;
+    const NormGrad *grad = ((const Backward *)context)->grad;
+    Vec d_weight[STRIPE_COLUMNS / LANES] = {{0}}, d_bias[STRIPE_COLUMNS / LANES] = {{0}};
+    for (int64_t t = 0; t < op->tokens; t++) {
+        for (int64_t i = begin, v = 0; i < end; i += LANES, v++) {
+            Vec d_out = vec_load_some((const float *)grad->d_out + t * op->width + i, end - i);
+            d_weight[v] = vec_fma(d_out, unit_at(op, t, i), d_weight[v]);
+            d_bias[v] += d_out;
+        }
+    }
+    for (int64_t i = begin, v = 0; i < end; i += LANES, v++) {
+        vec_add_to_some(grad->d_weight + i, d_weight[v], end - i);
+        vec_add_to_some(grad->d_bias + i, d_bias[v], end - i);
+    }
+}
+
+void cpu_norm_backward(Device *device, const Norm *op, const NormGrad *grad) {
+    cpu_run_ranges(device, op->tokens, ROW_GROUP, backward_tokens, &(Backward){op, grad});
+    cpu_run_ranges(device, op->width, STRIPE_COLUMNS, backward_columns, &(Backward){op, grad});
+}

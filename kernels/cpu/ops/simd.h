@@ -1,0 +1,141 @@
+/* Vectors of floats. Every file in this folder is compiled once per instruction set, with -DISA=name and -DLANES=width,
+   and this is the only one that differs between them. Vec is the compiler's vector type, so + - * / work on it, with a
+   scalar on either side too. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Gives a function a different name in each build. */
+#define PER_ISA(name) PER_ISA_JOIN(name, ISA)
+#define PER_ISA_JOIN(name, isa) PER_ISA_PASTE(name, isa)
+#define PER_ISA_PASTE(name, isa) name##_##isa
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+typedef float Vec __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t VecMask __attribute__((vector_size(LANES * sizeof(float))));
+typedef uint32_t VecBits __attribute__((vector_size(LANES * sizeof(float))));
+
+/* vec_max and vec_min give `b` if either is NaN. */
+#if LANES == 16 && defined __AVX512F__
+#include <immintrin.h>
+ALWAYS_INLINE Vec vec_fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+ALWAYS_INLINE Vec vec_max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+ALWAYS_INLINE Vec vec_min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+ALWAYS_INLINE Vec vec_sqrt(Vec a) { return _mm512_sqrt_ps(a); }
+#elif LANES == 8 && defined __AVX2__
+#include <immintrin.h>
+ALWAYS_INLINE Vec vec_fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+ALWAYS_INLINE Vec vec_max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+ALWAYS_INLINE Vec vec_min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+ALWAYS_INLINE Vec vec_sqrt(Vec a) { return _mm256_sqrt_ps(a); }
+#else
+ALWAYS_INLINE Vec vec_select(VecMask mask, Vec a, Vec b) { return (Vec)((mask & (VecMask)a) | (~mask & (VecMask)b)); }
+ALWAYS_INLINE Vec vec_fma(Vec a, Vec b, Vec c) { return a * b + c; }
+ALWAYS_INLINE Vec vec_max(Vec a, Vec b) { return vec_select(a > b, a, b); }
+ALWAYS_INLINE Vec vec_min(Vec a, Vec b) { return vec_select(a < b, a, b); }
+ALWAYS_INLINE Vec vec_sqrt(Vec a) {
+    for (int i = 0; i < LANES; i++) a[i] = sqrtf(a[i]);
+    return a;
+}
+#endif
+
+ALWAYS_INLINE Vec vec_splat(float x) { return x - (Vec){0}; } /* x - 0 is exactly x, so only a broadcast is left */
+
+ALWAYS_INLINE Vec vec_load(const float *from) {
+    Vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+ALWAYS_INLINE void vec_store(float *to, Vec v) { memcpy(to, &v, sizeof v); }
+
+/* For the loops whose last vector may be partial: `left` elements remain. Missing lanes read as 0. */
+ALWAYS_INLINE Vec vec_load_some(const float *from, int64_t left) {
+    if (__builtin_expect(left >= LANES, 1)) return vec_load(from);
+    float lanes[LANES] = {0};
+    memcpy(lanes, from, (size_t)left * sizeof *from);
+    return vec_load(lanes);
+}
+
+ALWAYS_INLINE void vec_store_some(float *to, Vec v, int64_t left) {
+    if (__builtin_expect(left >= LANES, 1)) {
+        vec_store(to, v);
+    } else {
+        float lanes[LANES];
+        vec_store(lanes, v);
+        memcpy(to, lanes, (size_t)left * sizeof *to);
+    }
+}
+
+ALWAYS_INLINE void vec_add_to_some(float *to, Vec v, int64_t left) {
+    vec_store_some(to, vec_load_some(to, left) + v, left);
+}
+
+ALWAYS_INLINE float vec_sum(Vec v) {
+    float lanes[LANES];
+    vec_store(lanes, v);
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half; half /= 2) {
+        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    }
+    return lanes[0];
+}
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r from its series; the relative error is under 3e-7.
+   It is exactly 0 from -88 down, which masks rely on, and stops growing at 88. NaN stays NaN. */
+ALWAYS_INLINE Vec vec_exp(Vec x) {
+    const float rounder = 0x1.8p23F + 127; /* adding it leaves n + 127, the exponent field, in the low bits */
+    const float ln2_high = 0x1.62e4p-1F, ln2_low = (float)(M_LN2 - 0x1.62e4p-1);
+    x = vec_min(vec_splat(88), vec_max(vec_splat(-88), x));
+    Vec shifted = vec_fma(x, vec_splat((float)M_LOG2E), vec_splat(rounder)), n = shifted - rounder;
+    Vec r = vec_fma(n, vec_splat(-ln2_low), vec_fma(n, vec_splat(-ln2_high), x));
+    Vec series = vec_fma(r, vec_splat(1.0F / 720), vec_splat(1.0F / 120));
+    series = vec_fma(series, r, vec_splat(1.0F / 24));
+    series = vec_fma(series, r, vec_splat(1.0F / 6));
+    series = vec_fma(series, r, vec_splat(0.5F));
+    series = vec_fma(series, r, vec_splat(1));
+    series = vec_fma(series, r, vec_splat(1));
+    return series * (Vec)((VecBits)shifted << 23);
+}
+
+ALWAYS_INLINE float floats_dot(const float *a, const float *b, int64_t count) {
+    Vec sum = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        sum = vec_fma(vec_load_some(a + i, count - i), vec_load_some(b + i, count - i), sum);
+    }
+    return vec_sum(sum);
+}
+
+/* to += factor * from */
+ALWAYS_INLINE void floats_add_scaled(float *to, const float *from, float factor, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        vec_add_to_some(to + i, factor * vec_load_some(from + i, count - i), count - i);
+}
+
+ALWAYS_INLINE void floats_copy(float *to, const float *from, int64_t count) {
+    memcpy(to, from, (size_t)count * sizeof *to);
+}
+ALWAYS_INLINE void floats_zero(float *to, int64_t count) { memset(to, 0, (size_t)count * sizeof *to); }
+
+/* Writes the transpose of a 4 x 4 block. */
+ALWAYS_INLINE void floats_transpose4(float *to, int64_t to_stride, const float *from, int64_t from_stride) {
+    typedef float Quad __attribute__((vector_size(16)));
+    Quad a, b, c, d;
+    memcpy(&a, from, sizeof a);
+    memcpy(&b, from + from_stride, sizeof b);
+    memcpy(&c, from + 2 * from_stride, sizeof c);
+    memcpy(&d, from + 3 * from_stride, sizeof d);
+    Quad ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
+    Quad cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
+    a = (Quad){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
+    b = (Quad){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
+    c = (Quad){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
+    d = (Quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+    memcpy(to, &a, sizeof a);
+    memcpy(to + to_stride, &b, sizeof b);
+    memcpy(to + 2 * to_stride, &c, sizeof c);
+    memcpy(to + 3 * to_stride, &d, sizeof d);
+}

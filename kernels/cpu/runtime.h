@@ -1,0 +1,27 @@
+/* The part of the CPU back end that is the same for every instruction set: threads and memory. */
+#pragma once
+
+#include "base/pool.h"
+#include "kernels/ops.h"
+
+typedef struct {
+    Device device;
+    Pool *pool;
+} CpuDevice;
+
+int cpu_threads(const Device *device);
+
+/* pool_run, with subnormal numbers flushed to zero: a softmax makes many, and some processors crawl on them. */
+void cpu_run(Device *device, int64_t count, PoolTask *run, const void *context);
+
+/* Covers 0 .. count with stretches of `stride`, in parallel. */
+typedef void RangeTask(const void *context, int64_t begin, int64_t end);
+void cpu_run_ranges(Device *device, int64_t count, int64_t stride, RangeTask *run, const void *context);
+
+void cpu_close(Device *device);
+void *cpu_reserve(Device *device, size_t bytes, Error *err);
+void cpu_release(Device *device, void *memory, size_t bytes);
+void cpu_copy(Device *device, void *to, const void *from, size_t bytes);
+bool cpu_wait(Device *device, Error *err);
+void cpu_zero(Device *device, void *memory, size_t bytes);
+void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t count);

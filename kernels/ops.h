@@ -1,0 +1,197 @@
+/* The one interface between the model and a device.
+
+   Pointers in these structs are device pointers: the caller may offset them but never reads through them. `void *`
+   points to "reals", the device's own type for activations and working weights, of Device.real_size bytes each.
+   Gradients of parameters, optimizer state and statistics are always float. Arrays are row-major and dense, and every
+   parameter and activation starts on DEVICE_ALIGNMENT bytes. N stands for tokens, which is rows x length.
+
+   Gradients of parameters are added to, so that micro-batches accumulate. Gradients of activations are overwritten,
+   but for the norm's, which joins the residual stream's. A backward operation takes the struct of its forward one.
+
+   Calls take effect in order but may return early. They cannot fail on the spot: a fault surfaces in the next wait.
+   The same calls on the same device give the same bits. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { DEVICE_ALIGNMENT = 256 };
+
+typedef struct Device Device;
+
+/* out = token_table[id] + position_table[first_position + place in the row] */
+typedef struct {
+    void *out;                  /* (N, width) */
+    const int32_t *ids;         /* (N) */
+    const void *token_table;    /* (vocabulary, width) */
+    const void *position_table; /* (context, width) */
+    int64_t rows, length, width, first_position;
+} Embed;
+
+typedef struct {
+    float *d_token_table, *d_position_table;
+    const void *d_out;
+} EmbedGrad;
+
+/* sum = in + branch; out = LayerNorm(sum). Without a branch, sum is `in` and is not written. */
+typedef struct {
+    void *out, *sum;           /* (N, width); sum may be in */
+    float *stats;              /* (N, 2): the mean and 1 / deviation, kept for the backward pass */
+    const void *in, *branch;   /* (N, width) */
+    const void *weight, *bias; /* (width) */
+    int64_t tokens, width;
+    float epsilon;
+} Norm;
+
+typedef struct {
+    void *d_sum; /* added to */
+    float *d_weight, *d_bias;
+    const void *d_out;
+} NormGrad;
+
+typedef enum { ACTIVATION_NONE, ACTIVATION_GELU_TANH } Activation;
+
+/* out = activation(in weight^T + bias) */
+typedef struct {
+    void *out;          /* (N, outputs) */
+    void *before;       /* (N, outputs): the activation's input, kept for the backward pass; or NULL */
+    const void *in;     /* (N, inputs) */
+    const void *weight; /* (outputs, inputs) */
+    const void *bias;   /* (outputs), or NULL */
+    int64_t tokens, inputs, outputs;
+    Activation activation;
+} Linear;
+
+/* An activation's derivative is applied by the layer after it, where it fuses with a product. So d_out is always the
+   gradient before this layer's activation, and d_in the gradient before that of `source`. */
+typedef struct {
+    void *d_in;
+    float *d_weight, *d_bias; /* d_bias may be NULL */
+    const void *d_out;
+    const Linear *source; /* the layer with an activation that made `in`, or NULL; a host pointer */
+} LinearGrad;
+
+/* Causal attention within each row: out = softmax(scale q k^T) v */
+typedef struct {
+    void *out;       /* (N, heads, head_size) */
+    float *log_sums; /* (rows, heads, length): the log of each softmax's denominator, kept for the backward pass */
+    const void *qkv; /* (N, 3, heads, head_size) */
+    int64_t rows, length, heads, head_size;
+    float scale;
+} Attention;
+
+typedef struct {
+    void *d_qkv;
+    const void *d_out;
+} AttentionGrad;
+
+/* One layer's keys and values for one sequence. */
+typedef struct {
+    void *entries; /* 2 x capacity x heads x head_size reals, laid out as the device likes */
+    int64_t capacity;
+    int64_t past; /* positions that it already holds */
+} KeyValueCache;
+
+/* The output layer: logits = in weight^T. Rows of `weight` past `vocab` are padding: zero, and never scored. */
+typedef struct {
+    const void *in;     /* (N, width) */
+    const void *weight; /* (vocab rounded up to VOCAB_MULTIPLE, width) */
+    int64_t tokens, width, vocab;
+} Head;
+
+enum { VOCAB_MULTIPLE = 128 };
+
+/* Cross-entropy of each token, and the gradient of sum(weights * losses). Whole logits never exist. */
+typedef struct {
+    float *losses;          /* (N), not weighted; 0 where the weight is 0 */
+    const int32_t *targets; /* (N); ignored where the weight is 0 */
+    const float *weights;   /* (N) */
+    void *d_in;             /* with d_weight; both NULL for the losses alone */
+    float *d_weight;
+} HeadLoss;
+
+/* A stretch of the flat parameter arrays with its own decay. */
+typedef struct {
+    int64_t offset, count;
+    float weight_decay;
+} AdamSpan;
+
+/* One AdamW update with the gradient's norm clipped to `clip` (0: not clipped). The gradients are zero afterwards.
+   If the norm is not finite, nothing else changes. */
+typedef struct {
+    float *weights, *gradients, *first_moment, *second_moment;
+    void *working;              /* gets the new weights as reals; may be `weights` where reals are floats */
+    const double *grad_squares; /* from sum_squares: it stays on the device, so the host need not wait for it */
+    const AdamSpan *spans;      /* a host pointer */
+    int64_t span_count;
+    int64_t update; /* counted from 1, for the bias correction */
+    double lr, beta1, beta2, epsilon, clip;
+} AdamW;
+
+/* The largest sizes that the operations will be given. */
+typedef struct {
+    int64_t tokens, length, width, heads, mlp_width, vocab;
+    bool backward;
+} Extent;
+
+typedef struct {
+    void (*close)(Device *);
+
+    /* Zeroed device memory. `release` is told the size again. */
+    void *(*reserve)(Device *, size_t bytes, Error *err);
+    void (*release)(Device *, void *memory, size_t bytes);
+
+    /* How large Device.workspace must be. */
+    size_t (*workspace_bytes)(const Device *, const Extent *);
+
+    /* The host's bytes may be reused as soon as upload returns. Those of a download are there after the next wait. */
+    void (*upload)(Device *, void *to, const void *host, size_t bytes);
+    void (*download)(Device *, void *host, const void *from, size_t bytes);
+    bool (*wait)(Device *, Error *err);
+    void (*zero)(Device *, void *memory, size_t bytes);
+    void (*to_reals)(Device *, void *reals, const float *floats, int64_t count);
+
+    void (*embed)(Device *, const Embed *);
+    void (*embed_backward)(Device *, const Embed *, const EmbedGrad *);
+    void (*norm)(Device *, const Norm *);
+    void (*norm_backward)(Device *, const Norm *, const NormGrad *);
+    void (*linear)(Device *, const Linear *);
+    void (*linear_backward)(Device *, const Linear *, const LinearGrad *);
+    void (*attention)(Device *, const Attention *);
+    void (*attention_backward)(Device *, const Attention *, const AttentionGrad *);
+
+    /* One row that continues the cached sequence: it joins the cache and attends to all of it. No log_sums. */
+    void (*attention_cached)(Device *, const Attention *, const KeyValueCache *);
+
+    void (*head_loss)(Device *, const Head *, const HeadLoss *);
+    void (*head_logits)(Device *, const Head *, float *logits /* (N, vocab) */);
+
+    void (*sum_squares)(Device *, double *sum, const float *values, int64_t count);
+    void (*adamw)(Device *, const AdamW *);
+} DeviceOps;
+
+struct Device {
+    const DeviceOps *ops;
+    char description[160]; /* for people: "CPU (AVX2, 2 threads)" */
+    size_t real_size;
+    int64_t memory_bytes; /* the most that `reserve` could give */
+    int64_t pass_tokens;  /* a pass of more tokens than this is no faster */
+
+    /* Scratch memory for the operations. The caller provides it, so that one plan covers all memory. */
+    void *workspace;
+};
+
+typedef struct {
+    int threads; /* 0: as many as the process may use */
+} DeviceRequest;
+
+/* A back end that is loaded with dlopen exports one DeviceModule under this name. */
+#define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
+enum { DEVICE_MODULE_VERSION = 1 }; /* rises with every change to this file */
+
+typedef struct {
+    int version;
+    Device *(*open)(const DeviceRequest *, Error *err);
+} DeviceModule;
