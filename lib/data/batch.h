@@ -1,0 +1,24 @@
+/* What the model is given: ids, the target after each, and a weight for each target. Padding and masks are weights of
+   0. The arrays are on the host. */
+#pragma once
+
+#include "data/tokens.h"
+
+typedef struct {
+    int64_t rows, length;
+    int32_t *ids, *targets; /* (rows, length) */
+    float *weights;         /* (rows, length) */
+} Batch;
+
+/* Room for `tokens` in any shape; the caller sets rows and length. Free it either way. */
+bool batch_new(Batch *batch, int64_t tokens, Error *err);
+
+/* Tokens first .. first + count of a sequence: `count` inputs, and one token more for the last target. The first
+   `unscored` targets are only context. */
+typedef struct {
+    int64_t first, count, unscored;
+} Window;
+
+/* Fills a row from a window no longer than it, and pads the rest. Each scored target gets `weight`. */
+bool batch_fill_row(Batch *batch, int64_t row, const Tokens *tokens, Window window, float weight, Error *err);
+void batch_free(Batch *batch);

@@ -1,0 +1,44 @@
+#include "data/holdout.h"
+
+#include "base/arith.h"
+#include "base/label.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* A fraction never gives less than two of GPT-2's rows, unless that is over a quarter of the data. */
+enum { FLOOR_TOKENS = 2049, DEFAULT_CAP = 100000000, SCAN_TOKENS = 4096 };
+static const double DEFAULT_FRACTION = 0.01;
+
+/* The document start in [low, high] that is nearest to *cut, if there is one. */
+static bool snap(const Tokens *all, int32_t end_of_text, int64_t low, int64_t high, int64_t *cut, Error *err) {
+    int64_t wanted = *cut, best = INT64_MAX;
+    for (int64_t first = low; first <= high && first - wanted < best; first += SCAN_TOKENS) {
+        int32_t ids[SCAN_TOKENS];
+        int64_t count = min64(SCAN_TOKENS, high + 1 - first);
+        if (!all->read(all, first, count, ids, err)) return false;
+        for (int64_t at = first; at < first + count; at++) {
+            if (ids[at - first] == end_of_text && llabs(at - wanted) < best) best = llabs(at - wanted), *cut = at;
+        }
+    }
+    return true;
+}
+
+bool holdout_find_cut(Holdout holdout, const Tokens *all, int32_t end_of_text, int64_t *cut, Error *err) {
+    const int64_t total = all->count;
+    *cut = total;
+    if (holdout.fraction == 0 || holdout.tokens == 0) return true;
+    if (holdout.fraction < 0 && holdout.tokens < 0) holdout = (Holdout){DEFAULT_FRACTION, DEFAULT_CAP};
+
+    int64_t most = holdout.tokens > 0 ? holdout.tokens : total, least = min64(most, min64(FLOOR_TOKENS, total / 4));
+    int64_t size = holdout.fraction < 0 ? most : min64(most, max64(least, llround((double)total * holdout.fraction)));
+    if (size < 2 || total - size < 2) {
+        return fail(err,
+                    "%s cannot be divided into %s for validation and the rest for training, with at least 2 in each; "
+                    "use more text, or change --val-tokens or --val-fraction (0 holds nothing out)",
+                    label_counted(total, "token").text, label_count(size).text);
+    }
+    *cut = total - size;
+    int64_t slack = min64(size, *cut) / 10;
+    return snap(all, end_of_text, max64(*cut - slack, total - most), min64(*cut + slack, total - least), cut, err);
+}

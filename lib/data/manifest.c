@@ -1,0 +1,134 @@
+#include "data/manifest.h"
+
+#include "base/checksum.h"
+#include "base/filekind.h"
+#include "data/shard_file.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define FORMAT_NAME "lmpipe-shards"
+enum { MANIFEST_VERSION = 1 };
+
+const char *const SPLIT_NAMES[SPLIT_COUNT] = {"train", "val"};
+
+bool split_list_add(SplitList *list, ShardEntry entry, Error *err) {
+    ShardEntry *shards = realloc(list->shards, (size_t)(list->shard_count + 1) * sizeof *shards);
+    if (!shards) return fail(err, "out of memory");
+    list->shards = shards;
+    shards[list->shard_count++] = entry;
+    list->tokens += entry.tokens;
+    return true;
+}
+
+uint64_t manifest_digest(const Manifest *manifest) {
+    const Vocab *vocab = &manifest->vocab;
+    int64_t numbers[] = {vocab->size, vocab->end_of_text, manifest->documents};
+    uint64_t digest = checksum(numbers, sizeof numbers, 0);
+    if (vocab->merges) digest = checksum(vocab->merges, strlen(vocab->merges), digest);
+    for (const SplitList *list = manifest->splits; list < manifest->splits + SPLIT_COUNT; list++) {
+        digest = checksum(list->shards, (size_t)list->shard_count * sizeof *list->shards, digest);
+    }
+    return digest;
+}
+
+static Json *split_to_json(const SplitList *list, Split split) {
+    Json *json = json_object_new_object(), *shards = json_object_new_array();
+    for (int64_t i = 0; i < list->shard_count; i++) {
+        Json *shard = json_object_new_object();
+        json_put_text(shard, "file", shard_path("", split, i, "bin").text);
+        json_put_int(shard, "tokens", list->shards[i].tokens);
+        json_put_hex(shard, "digest", list->shards[i].digest);
+        json_object_array_add(shards, shard);
+    }
+    json_put_int(json, "tokens", list->tokens);
+    json_put(json, "shards", shards);
+    return json;
+}
+
+Json *manifest_to_json(const Manifest *manifest) {
+    Json *json = json_object_new_object();
+    json_put_text(json, "format", FORMAT_NAME);
+    json_put_int(json, "version", MANIFEST_VERSION);
+    json_put_hex(json, "digest", manifest_digest(manifest));
+    json_put_int(json, "documents", manifest->documents);
+    json_put_int(json, "tokens", manifest->splits[SPLIT_TRAIN].tokens + manifest->splits[SPLIT_VAL].tokens);
+    for (Split split = 0; split < SPLIT_COUNT; split++)
+        json_put(json, SPLIT_NAMES[split], split_to_json(&manifest->splits[split], split));
+    json_put(json, "tokenizer", vocab_to_json(&manifest->vocab));
+    return json;
+}
+
+bool manifest_save(const Manifest *manifest, const char *folder, Error *err) {
+    Json *json = manifest_to_json(manifest);
+    Buffer text = {0};
+    int style = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
+    bool ok = buffer_printf(&text, err, "%s\n", json_object_to_json_string_ext(json, style)) &&
+              file_save(path_join(folder, MANIFEST_NAME).text, text.data, text.size, err);
+    buffer_free(&text);
+    json_free(json);
+    return ok;
+}
+
+static bool split_from_json(SplitList *list, const Json *json, Error *err) {
+    Json *shards = json_get(json, "shards", json_type_array);
+    if (!shards) return fail_damage(err, "a split has no list of shards");
+    for (size_t i = 0; i < json_object_array_length(shards); i++) {
+        const Json *shard = json_object_array_get_idx(shards, i);
+        ShardEntry entry;
+        if (!json_get_int(shard, "tokens", 1, SHARD_MAX_TOKENS, &entry.tokens) ||
+            !json_get_hex(shard, "digest", &entry.digest)) {
+            return fail_damage(err, "a shard has no valid tokens or digest");
+        }
+        if (!split_list_add(list, entry, err)) return false;
+    }
+    return true;
+}
+
+static bool from_json(Manifest *manifest, const Json *json, Error *err) {
+    const char *format = json_get_text(json, "format");
+    int64_t version;
+    uint64_t digest;
+    if (!format || strcmp(format, FORMAT_NAME) != 0) return fail(err, "this is not a manifest that shard wrote");
+    if (!json_get_int(json, "version", 1, MANIFEST_VERSION, &version))
+        return fail(err, "a newer lmpipe wrote it; upgrade to read it");
+    bool ok = vocab_from_json(&manifest->vocab, json_get(json, "tokenizer", json_type_object), err);
+    for (Split split = 0; ok && split < SPLIT_COUNT; split++) {
+        ok = split_from_json(&manifest->splits[split], json_get(json, SPLIT_NAMES[split], json_type_object), err);
+    }
+    if (!ok) return false;
+    return (json_get_int(json, "documents", 0, INT64_MAX, &manifest->documents) &&
+            json_get_hex(json, "digest", &digest) && digest == manifest_digest(manifest)) ||
+           fail_damage(err, "it is damaged or was edited, since it fails its digest; restore it or run shard again");
+}
+
+static bool explain_missing(const char *folder, Error *err) {
+    if (path_is_folder(folder)) {
+        return fail(
+            err, "%s has no %s, so it is not a folder that shard wrote; make one with: tokenize CORPUS | shard -o DIR",
+            folder, MANIFEST_NAME);
+    }
+    const char *kind;
+    return file_kind_at(folder, &kind, err) &&
+           fail(err, "%s is not a folder of shards: it is %s", folder,
+                kind ? kind : "a plain file; text goes through tokenize | shard -o DIR first");
+}
+
+bool manifest_load(Manifest *manifest, const char *folder, Error *err) {
+    Path path = path_join(folder, MANIFEST_NAME);
+    if (path_exists(path_join(folder, UNFINISHED_NAME).text)) {
+        return fail(err, "%s is unfinished: shard is still writing it, or was killed; wait, or run shard again",
+                    folder);
+    }
+    if (!path_exists(path.text)) return explain_missing(folder, err);
+    Json *json = json_load(path.text, err);
+    bool ok = json && (from_json(manifest, json, err) || fail_at(err, "%s: ", path.text));
+    json_free(json);
+    return ok;
+}
+
+void manifest_free(Manifest *manifest) {
+    vocab_free(&manifest->vocab);
+    for (Split split = 0; split < SPLIT_COUNT; split++) free(manifest->splits[split].shards);
+    *manifest = (Manifest){0};
+}

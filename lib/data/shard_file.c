@@ -1,0 +1,149 @@
+#include "data/shard_file.h"
+
+#include "base/arith.h"
+#include "base/checksum.h"
+#include "base/filekind.h"
+#include "data/ids.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+
+#define REMEDY "; restore it, or run shard again"
+
+/* Small blocks, so that reading one random row does not mean reading much else. */
+enum { BLOCK_TOKENS = 4096, SHARD_VERSION = 1, SUMS_VERSION = 1 };
+
+typedef struct {
+    int32_t magic, version, tokens, zeros[253];
+} ShardHeader;
+
+typedef struct {
+    char magic[8];
+    uint32_t version, block_tokens;
+    uint64_t digest;
+} SumsHeader;
+
+static ShardHeader shard_header(const ShardFile *shard, const ShardEntry *entry) {
+    return (ShardHeader){
+        vocab_id_size(shard->vocab) == 2 ? SHARD_MAGIC : WIDE_SHARD_MAGIC, SHARD_VERSION, (int32_t)entry->tokens, {0}};
+}
+
+static SumsHeader sums_header(const ShardEntry *entry) {
+    return (SumsHeader){{'L', 'M', 'P', 'S', 'U', 'M', 'S', '\n'}, SUMS_VERSION, BLOCK_TOKENS, entry->digest};
+}
+
+static int64_t token_offset(const ShardFile *shard, int64_t token) {
+    return SHARD_HEADER_BYTES + token * vocab_id_size(shard->vocab);
+}
+static int64_t sum_offset(int64_t block) { return (int64_t)sizeof(SumsHeader) + block * (int64_t)sizeof(uint64_t); }
+
+Path shard_path(const char *folder, Split split, int64_t index, const char *extension) {
+    return path_join(folder, path_of("%s_%06lld.%s", SPLIT_NAMES[split], (long long)index, extension).text);
+}
+
+bool is_shard_name(const char *name) {
+    for (Split split = 0; split < SPLIT_COUNT; split++) {
+        size_t length = strlen(SPLIT_NAMES[split]);
+        if (strncmp(name, SPLIT_NAMES[split], length) != 0 || name[length] != '_') continue;
+        size_t digits = strspn(name + length + 1, "0123456789");
+        const char *extension = name + length + 1 + digits;
+        return digits >= 6 && (strcmp(extension, ".bin") == 0 || strcmp(extension, ".sum") == 0);
+    }
+    return false;
+}
+
+typedef struct {
+    File tokens, sums;
+} OpenShard;
+
+static bool open_both(OpenShard *open, const ShardFile *shard, int token_flags, int sum_flags, Error *err) {
+    open->sums.fd = -1;
+    return file_open(&open->tokens, shard_path(shard->folder, shard->split, shard->index, "bin").text, token_flags,
+                     err) &&
+           file_open(&open->sums, shard_path(shard->folder, shard->split, shard->index, "sum").text, sum_flags, err);
+}
+
+static bool close_both(OpenShard *open, bool ok) {
+    file_close(&open->tokens);
+    file_close(&open->sums);
+    return ok;
+}
+
+typedef struct {
+    char bytes[BLOCK_TOKENS * sizeof(int32_t)];
+    uint64_t sum;
+} Block;
+
+static bool read_block(OpenShard *open, const ShardFile *shard, const ShardEntry *entry, int64_t index, Block *block,
+                       Error *err) {
+    size_t size = (size_t)(min64(BLOCK_TOKENS, entry->tokens - index * BLOCK_TOKENS) * vocab_id_size(shard->vocab));
+    if (!file_read_at(&open->tokens, block->bytes, size, token_offset(shard, index * BLOCK_TOKENS), err)) return false;
+    block->sum = checksum(block->bytes, size, (uint64_t)index);
+    return true;
+}
+
+bool shard_file_seal(const ShardFile *shard, ShardEntry *entry, Error *err) {
+    OpenShard open;
+    Buffer sums = {0};
+    ShardHeader header = shard_header(shard, entry);
+    bool ok = open_both(&open, shard, O_RDWR, O_WRONLY | O_CREAT | O_TRUNC, err) &&
+              file_truncate(&open.tokens, token_offset(shard, entry->tokens), err) &&
+              file_write(&open.tokens, &header, sizeof header, err);
+    for (int64_t index = 0; ok && index * BLOCK_TOKENS < entry->tokens; index++) {
+        Block block;
+        ok = read_block(&open, shard, entry, index, &block, err) &&
+             buffer_append(&sums, &block.sum, sizeof block.sum, err);
+    }
+    entry->digest = checksum(sums.data, sums.size, 0);
+    SumsHeader head = sums_header(entry);
+    ok = ok && file_write(&open.sums, &head, sizeof head, err) && file_write(&open.sums, sums.data, sums.size, err) &&
+         file_sync(&open.tokens, err) && file_sync(&open.sums, err);
+    buffer_free(&sums);
+    return close_both(&open, ok);
+}
+
+static bool check_file(File *file, const void *header, size_t header_size, int64_t expected_size, Error *err) {
+    char found[SHARD_HEADER_BYTES];
+    int64_t size = file_size(file, err);
+    if (size < 0) return false;
+    if (size != expected_size) {
+        return fail_damage(err, "%s is damaged: it has %s bytes, but the manifest implies %s" REMEDY, file->name.text,
+                           label_count(size).text, label_count(expected_size).text);
+    }
+    return file_read_at(file, found, header_size, 0, err) &&
+           (memcmp(found, header, header_size) == 0 ||
+            fail_damage(err, "%s is damaged: its header does not fit the manifest" REMEDY, file->name.text));
+}
+
+bool shard_file_check(const ShardFile *shard, const ShardEntry *entry, Error *err) {
+    OpenShard open;
+    ShardHeader header = shard_header(shard, entry);
+    SumsHeader head = sums_header(entry);
+    bool ok = open_both(&open, shard, O_RDONLY, O_RDONLY, err) &&
+              check_file(&open.tokens, &header, sizeof header, token_offset(shard, entry->tokens), err) &&
+              check_file(&open.sums, &head, sizeof head, sum_offset(ceil_div(entry->tokens, BLOCK_TOKENS)), err);
+    return close_both(&open, ok);
+}
+
+bool shard_file_read(const ShardFile *shard, const ShardEntry *entry, int64_t first, int64_t count, int32_t *ids,
+                     Error *err) {
+    OpenShard open;
+    bool ok = open_both(&open, shard, O_RDONLY, O_RDONLY, err);
+    for (int64_t at = first, taken; ok && at < first + count; at += taken) {
+        int64_t index = at / BLOCK_TOKENS, within = at % BLOCK_TOKENS;
+        taken = min64(BLOCK_TOKENS - within, first + count - at);
+        Block block;
+        uint64_t expected;
+        ok = read_block(&open, shard, entry, index, &block, err) &&
+             file_read_at(&open.sums, &expected, sizeof expected, sum_offset(index), err);
+        if (ok && block.sum != expected) {
+            ok = fail_damage(err, "%s is damaged: the block at byte %s fails its checksum" REMEDY,
+                             open.tokens.name.text, label_count(token_offset(shard, at - within)).text);
+        }
+        ok = ok && (ids_unpack(ids + (at - first), block.bytes + within * vocab_id_size(shard->vocab), taken,
+                               shard->vocab, err) ||
+                    fail_at(err, "%s, near token %s: ", open.tokens.name.text, label_count(at).text));
+    }
+    return close_both(&open, ok);
+}

@@ -1,0 +1,25 @@
+/* Token streams to a folder of shards. */
+#pragma once
+
+#include "data/holdout.h"
+#include "data/manifest.h"
+#include "data/stream.h"
+
+typedef struct {
+    int64_t shard_tokens;
+    Holdout holdout; /* applies when the input brings no validation documents of its own */
+    bool replace;
+} ShardLayout;
+
+typedef struct ShardWriter ShardWriter;
+
+ShardWriter *shard_writer_open(const char *folder, const Vocab *vocab, const ShardLayout *layout, Error *err);
+
+/* Takes all of `in`. Its documents go to `split`, but for those marked as validation. */
+bool shard_writer_drain(ShardWriter *writer, StreamReader *in, Split split, Error *err);
+
+/* Holds out the validation split and publishes the folder. Returns its manifest, which the writer owns. */
+const Manifest *shard_writer_commit(ShardWriter *writer, Error *err);
+
+/* Removes whatever was not committed. */
+void shard_writer_close(ShardWriter *writer);

@@ -1,0 +1,42 @@
+#include "data/shards.h"
+
+#include "base/arith.h"
+#include "data/shard_file.h"
+
+static ShardFile file_of(const Shards *shards, Split split, int64_t index) {
+    return (ShardFile){shards->folder.text, split, index, &shards->manifest.vocab};
+}
+
+bool shards_open(Shards *shards, const char *folder, Error *err) {
+    *shards = (Shards){.folder = path_of("%s", folder)};
+    bool ok = manifest_load(&shards->manifest, folder, err);
+    for (Split split = 0; split < SPLIT_COUNT; split++) {
+        const SplitList *list = &shards->manifest.splits[split];
+        for (int64_t i = 0; ok && i < list->shard_count; i++) {
+            ShardFile file = file_of(shards, split, i);
+            ok = shard_file_check(&file, &list->shards[i], err);
+        }
+    }
+    return ok;
+}
+
+static bool read_split(const Tokens *tokens, int64_t first, int64_t count, int32_t *ids, Error *err) {
+    const Shards *shards = tokens->source;
+    const SplitList *list = &shards->manifest.splits[tokens->part];
+    for (int64_t i = 0; count > 0; i++) {
+        const ShardEntry *entry = &list->shards[i];
+        int64_t taken = max64(0, min64(count, entry->tokens - first));
+        ShardFile file = file_of(shards, (Split)tokens->part, i);
+        if (taken && !shard_file_read(&file, entry, first, taken, ids, err)) return false;
+        first = max64(0, first - entry->tokens);
+        ids += taken;
+        count -= taken;
+    }
+    return true;
+}
+
+Tokens shards_tokens(const Shards *shards, Split split) {
+    return (Tokens){shards->manifest.splits[split].tokens, read_split, shards, (int)split};
+}
+
+void shards_close(Shards *shards) { manifest_free(&shards->manifest); }

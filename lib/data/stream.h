@@ -1,0 +1,34 @@
+/* Token streams: what flows through pipes between the tools. lmpipe-stream(5) has the format. */
+#pragma once
+
+#include "base/file.h"
+#include "text/vocab.h"
+
+/* A document, or a piece of a long one. It has no end-of-text id. */
+typedef struct {
+    const int32_t *ids;
+    int64_t count;
+    bool last;       /* ends its document */
+    bool validation; /* the corpus set it aside for validation */
+} Record;
+
+typedef struct StreamWriter StreamWriter;
+
+/* `out` and `vocab` must outlive the writer. A terminal is refused. */
+StreamWriter *stream_writer_open(File *out, const Vocab *vocab, Error *err);
+bool stream_writer_put(StreamWriter *writer, const Record *record, Error *err);
+
+/* Writes the end marker. A stream closed without it is an error to whoever reads it. */
+bool stream_writer_finish(StreamWriter *writer, Error *err);
+void stream_writer_close(StreamWriter *writer);
+
+typedef struct StreamReader StreamReader;
+
+/* Reads the files, at least one, in turn. Each holds one stream or several, and all have one tokenizer. */
+StreamReader *stream_reader_open(char *const *paths, int count, Error *err);
+const Vocab *stream_reader_vocab(const StreamReader *reader);
+
+/* Hands every record to `sink`, checked, until it fails. A record's ids last for that call. */
+typedef bool RecordSink(void *context, const Record *record, Error *err);
+bool stream_reader_drain(StreamReader *reader, RecordSink *sink, void *context, Error *err);
+void stream_reader_close(StreamReader *reader);

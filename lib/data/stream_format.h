@@ -1,0 +1,30 @@
+/* The bytes of a token stream, shared by its writer and its reader. */
+#pragma once
+
+#include "base/checksum.h"
+
+enum { STREAM_VERSION = 1, FRAME_MAX_BYTES = 128 << 20 };
+
+typedef enum { FRAME_HEADER = 1, FRAME_RECORDS = 2, FRAME_END = 3 } FrameType;
+
+typedef struct {
+    uint32_t type, size;
+    uint64_t checksum;
+} FrameHead;
+
+/* The seed ties a frame to its type and to the frame before it, so one that is dropped or moved shows too. */
+static inline uint64_t frame_checksum(uint32_t type, const void *payload, size_t size, uint64_t previous) {
+    return checksum(payload, size, previous + type);
+}
+
+enum { RECORD_DOCUMENT = 0 };                         /* kinds */
+enum { RECORD_CONTINUES = 1, RECORD_VALIDATION = 2 }; /* flags */
+
+typedef struct {
+    uint16_t kind, flags;
+    uint32_t count;
+} RecordHead;
+
+typedef struct {
+    int64_t documents, tokens;
+} StreamTotals;

@@ -1,0 +1,23 @@
+/* A byte-level BPE table, and merging one word with it. The table never changes once built, so threads may share it. */
+#pragma once
+
+#include "base/lines.h"
+#include "text/vocab.h"
+
+#define END_OF_TEXT "<|endoftext|>"
+
+typedef struct Bpe Bpe;
+
+/* Fails for bare ids, and for a merge of parts that no earlier line has made. */
+Bpe *bpe_new(const Vocab *vocab, Error *err);
+
+/* The bytes of an id in the vocabulary. */
+Span bpe_bytes(const Bpe *bpe, int32_t id);
+
+/* The id of a token as merges.txt and vocab.json spell it, or -1. */
+int32_t bpe_find_spelled(const Bpe *bpe, Span spelled);
+
+/* Writes the ids of a word, at most one per byte, and returns how many, or -1. Time is O(size log size); `scratch`
+   grows to 24 bytes per byte of the longest word. */
+int64_t bpe_merge(const Bpe *bpe, Span word, int32_t *ids, Buffer *scratch, Error *err);
+void bpe_free(Bpe *bpe);

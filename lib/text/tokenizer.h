@@ -1,0 +1,34 @@
+/* Text to ids: the splitting rule, a cache of whole words, and the merge table behind it. For one thread. */
+#pragma once
+
+#include "text/bpe.h"
+
+/* The longest run of letters, digits, punctuation or white space. Merging one takes up to 28 times its size. */
+enum { WORD_MAX_BYTES = 128 << 20 };
+
+/* A growing array of ids. Starts as {0}. */
+typedef struct {
+    Buffer bytes;
+} Ids;
+
+static inline int32_t *ids_data(const Ids *ids) { return (int32_t *)ids->bytes.data; }
+static inline int64_t ids_count(const Ids *ids) { return (int64_t)(ids->bytes.size / sizeof(int32_t)); }
+static inline void ids_resize(Ids *ids, int64_t count) { ids->bytes.size = (size_t)count * sizeof(int32_t); }
+static inline void ids_free(Ids *ids) { buffer_free(&ids->bytes); }
+
+static inline bool ids_append(Ids *ids, const int32_t *more, int64_t count, Error *err) {
+    return buffer_append(&ids->bytes, more, (size_t)count * sizeof *more, err);
+}
+
+typedef struct Tokenizer Tokenizer;
+
+Tokenizer *tokenizer_new(const Vocab *vocab, Error *err);
+const Bpe *tokenizer_bpe(const Tokenizer *tokenizer);
+
+/* Appends the ids of a whole text. END_OF_TEXT in it is ordinary text. */
+bool tokenizer_encode(Tokenizer *tokenizer, Span text, Ids *ids, Error *err);
+
+/* The same for text that may go on: it stops before the words that more text could change, and shortens `text` to
+   those. */
+bool tokenizer_encode_start(Tokenizer *tokenizer, Span *text, Ids *ids, Error *err);
+void tokenizer_free(Tokenizer *tokenizer);

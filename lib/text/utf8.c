@@ -1,0 +1,47 @@
+#include "text/utf8.h"
+
+#include <string.h>
+#include <utf8proc.h>
+
+static utf8proc_ssize_t char_size(const void *bytes, size_t size) {
+    int32_t code;
+    return utf8proc_iterate(bytes, (utf8proc_ssize_t)size, &code);
+}
+
+size_t utf8_valid_prefix(Span text) {
+    size_t at = 0;
+    while (at < text.size) {
+        uint64_t eight = UINT64_MAX;
+        if (text.size - at >= sizeof eight) memcpy(&eight, text.start + at, sizeof eight);
+        utf8proc_ssize_t size = eight & 0x8080808080808080 ? char_size(text.start + at, text.size - at) : 8;
+        if (size < 1) break;
+        at += (size_t)size;
+    }
+    return at;
+}
+
+/* Whether 1 to 3 bytes are less than a character, but the start of one: some filler must complete them. */
+static bool is_unfinished(const char *bytes, size_t size) {
+    uint8_t low[4] = {0x80, 0x80, 0x80, 0x80}, high[4] = {0xbf, 0xbf, 0xbf, 0xbf};
+    memcpy(low, bytes, size);
+    memcpy(high, bytes, size);
+    return char_size(low, 4) > (utf8proc_ssize_t)size || char_size(high, 4) > (utf8proc_ssize_t)size;
+}
+
+size_t utf8_unfinished_suffix(Span text) {
+    for (size_t size = 1; size <= 3 && size <= text.size; size++) {
+        if (is_unfinished(text.start + text.size - size, size)) return size;
+    }
+    return 0;
+}
+
+bool utf8_append_mended(Buffer *out, Span text, Error *err) {
+    for (;;) {
+        size_t valid = utf8_valid_prefix(text), broken = 1;
+        if (!buffer_append(out, text.start, valid, err)) return false;
+        if (valid == text.size) return true;
+        while (broken < 3 && valid + broken < text.size && is_unfinished(text.start + valid, broken + 1)) broken++;
+        if (!buffer_append(out, "\xef\xbf\xbd", 3, err)) return false;
+        text = (Span){text.start + valid + broken, text.size - valid - broken};
+    }
+}
