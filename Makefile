@@ -1,0 +1,86 @@
+# make                  build the tools into build/bin
+# make demo             from text to samples in a few minutes; CORPUS=file for your own text
+# make test             every test that needs no GPU or download
+# make lint             formatting, static analysis, and the man pages' syntax
+# make check-reference  comparisons with PyTorch, transformers and tiktoken
+# make bench            training speed beside PyTorch
+#
+# `make` installs nothing. The others first install the system packages that they lack.
+
+BUILD ?= build
+CFLAGS ?= -O2 -g
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+JOBS = $(if $(findstring -j,$(MAKEFLAGS)),,-j$(shell nproc))
+
+WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion -Wstrict-prototypes \
+            -Wmissing-prototypes -Wvla -Wno-unused-parameter $(if $(WERROR),-Werror)
+LANGUAGE := -std=c11 -D_GNU_SOURCE -I. -Ilib
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -pthread -fno-math-errno $(SANITIZE) $(CPPFLAGS) $(CFLAGS) -MMD -MP
+LINK = $(CC) -pthread $(SANITIZE) $(CFLAGS) $(LDFLAGS)
+LIBS := -ljson-c -lutf8proc -lxxhash -lm -ldl
+
+# kernels/cpu/ops is compiled once per instruction set, and the tools choose among them as they start.
+ISAS := portable $(if $(findstring x86_64,$(shell $(CC) -dumpmachine 2>/dev/null)),avx2 avx512)
+ISA_portable := -DLANES=4 -ffp-contract=fast
+ISA_avx2 := -DLANES=8 -mavx2 -mfma -ffp-contract=off
+ISA_avx512 := -DLANES=16 -mavx512f -mavx2 -mfma -ffp-contract=off
+isa_objects = $(patsubst kernels/cpu/ops/%.c,$(BUILD)/obj/$1/%.o,$(wildcard kernels/cpu/ops/*.c))
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$1)
+
+TOOLS := $(patsubst tools/%.c,$(BUILD)/bin/%,$(wildcard tools/*.c))
+LIBRARY := $(BUILD)/liblmpipe.a
+LIBRARY_OBJECTS := $(call objects,$(wildcard lib/*/*.c kernels/cpu/*.c)) \
+                   $(foreach isa,$(ISAS),$(call isa_objects,$(isa))) \
+                   $(BUILD)/embedded/GPT2_FILES.o $(BUILD)/embedded/PRESET_FILES.o
+
+.PHONY: all demo clean
+.SECONDARY:
+.DELETE_ON_ERROR:
+
+all: $(TOOLS)
+
+demo:
+	@pipelines/setup.sh build $(if $(CORPUS),,demo)
+	@$(MAKE) $(JOBS) all
+	@PATH="$(abspath $(BUILD)/bin):$$PATH" pipelines/demo.sh $(BUILD)/demo $(if $(CORPUS),"$(CORPUS)")
+
+clean:
+	rm -rf $(BUILD)
+
+$(BUILD)/bin/%: $(BUILD)/obj/tools/%.o $(LIBRARY)
+	@mkdir -p $(@D)
+	@echo "link $@"
+	@$(LINK) -o $@ $^ $(LIBS)
+
+$(LIBRARY): $(LIBRARY_OBJECTS)
+	@rm -f $@
+	@$(AR) qcs $@ $^
+
+$(BUILD)/obj/%.o: %.c Makefile | $(BUILD)/dependencies-found
+	@mkdir -p $(@D)
+	@$(COMPILE) -c -o $@ $<
+
+define isa_rule
+$$(BUILD)/obj/$1/%.o: kernels/cpu/ops/%.c Makefile | $$(BUILD)/dependencies-found
+	@mkdir -p $$(@D)
+	@$$(COMPILE) -DISA=$1 $$(ISA_$1) -c -o $$@ $$<
+endef
+$(foreach isa,$(ISAS),$(eval $(call isa_rule,$(isa))))
+
+$(BUILD)/embedded/GPT2_FILES.c: lib/text/gpt2/merges.txt
+$(BUILD)/embedded/PRESET_FILES.c: $(sort $(wildcard pipelines/presets/*.conf))
+$(BUILD)/embedded/%.c: lib/base/embed.sh
+	@mkdir -p $(@D)
+	@lib/base/embed.sh $* $(filter-out %.sh,$^) > $@
+
+$(BUILD)/embedded/%.o: $(BUILD)/embedded/%.c | $(BUILD)/dependencies-found
+	@$(COMPILE) -c -o $@ $<
+
+$(BUILD)/dependencies-found:
+	@CC="$(CC) $(CPPFLAGS) $(LDFLAGS)" pipelines/setup.sh --check build
+	@mkdir -p $(@D)
+	@echo "building for the CPU ($(ISAS)) in $(BUILD)"
+	@touch $@
+
+include tests/tests.mk
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

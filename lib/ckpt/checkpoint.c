@@ -1,0 +1,188 @@
+#include "ckpt/checkpoint.h"
+
+#include "base/arith.h"
+#include "base/checksum.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { CHECKPOINT_VERSION = 1, HEX_DIGITS = 16 };
+
+/* Every header opens like this. The 16 digits that follow are the checksum of the rest of it. */
+#define OPENING "{\"__metadata__\":{\"header_checksum\":\""
+enum { CHECKSUM_AT = sizeof OPENING - 1, CHECKED_FROM = CHECKSUM_AT + HEX_DIGITS };
+
+static Label header_checksum(const Buffer *header) {
+    return label_hex(checksum(header->data + CHECKED_FROM, header->size - CHECKED_FROM, 0));
+}
+
+static Path stored_name(const char *state, const Param *param) {
+    return path_of("%s%s%s", state ? state : "", state ? "." : "", param->name);
+}
+
+/* Metadata values must be strings, so structured ones are JSON inside a string. */
+static void put_nested(Json *metadata, const char *key, Json *value) {
+    json_put_text(metadata, key, json_line(value));
+    json_free(value);
+}
+
+static Json *integers(const int64_t *values, int count) {
+    Json *array = json_object_new_array();
+    for (int i = 0; i < count; i++) json_object_array_add(array, json_object_new_int64(values[i]));
+    return array;
+}
+
+/* Its size does not depend on the values in `sums`, so the tensors can be written before it. */
+static bool make_header(const Checkpoint *checkpoint, const uint64_t *sums, Buffer *text, Error *err) {
+    const ParamTable *params = &checkpoint->model->params;
+    Json *header = json_object_new_object(), *metadata = json_object_new_object();
+    Json *model = json_object_new_object(), *checksums = json_object_new_object();
+    json_put(header, "__metadata__", metadata);
+    for (int64_t i = 0, offset = 0; i < checkpoint->array_count * params->count; i++) {
+        const Param *param = &params->items[i % params->count];
+        Path name = stored_name(checkpoint->arrays[i / params->count].state, param);
+        int64_t range[] = {offset, offset + param->count * (int64_t)sizeof(float)};
+        Json *entry = json_object_new_object();
+        json_put_text(entry, "dtype", "F32");
+        json_put(entry, "shape", integers(param->shape, param->rank));
+        json_put(entry, "data_offsets", integers(range, 2));
+        json_put(header, name.text, entry);
+        json_put_hex(checksums, name.text, sums[i]);
+        offset = range[1];
+    }
+    model_config_put(&checkpoint->model->config, model);
+    json_put_hex(metadata, "header_checksum", 0);
+    put_nested(metadata, "lmpipe_checkpoint", json_object_new_int(CHECKPOINT_VERSION));
+    put_nested(metadata, "step", json_object_new_int64(checkpoint->step));
+    put_nested(metadata, "model", model);
+    put_nested(metadata, "training", json_object_get(checkpoint->training));
+    put_nested(metadata, "tokenizer", vocab_to_json(checkpoint->vocab));
+    json_put_hex(metadata, "data_digest", checkpoint->data_digest);
+    put_nested(metadata, "checksums", checksums);
+
+    const char *line = json_line(header);
+    int64_t size = SAFETENSORS_PREFIX + (int64_t)strlen(line);
+    text->size = 0;
+    bool ok = buffer_printf(text, err, "%s%*s", line, (int)(round_up(size, DEVICE_ALIGNMENT) - size), "");
+    if (ok) memcpy(text->data + CHECKSUM_AT, header_checksum(text).text, HEX_DIGITS);
+    json_free(header);
+    return ok;
+}
+
+static bool write_all(const Checkpoint *checkpoint, File *file, Error *err) {
+    const ParamTable *params = &checkpoint->model->params;
+    const int64_t count = checkpoint->array_count * params->count;
+    uint64_t *sums = memory_new((size_t)count, sizeof *sums, err);
+    float *values = memory_new((size_t)params->largest, sizeof *values, err);
+    Buffer header = {0};
+    bool ok = sums && values && make_header(checkpoint, sums, &header, err) &&
+              file_seek(file, SAFETENSORS_PREFIX + (int64_t)header.size, err);
+    for (int64_t i = 0; ok && i < count; i++) {
+        const Param *param = &params->items[i % params->count];
+        size_t size = (size_t)param->count * sizeof *values;
+        ok = model_fetch(checkpoint->model, checkpoint->arrays[i / params->count].values, param, values, err) &&
+             file_write(file, values, size, err);
+        sums[i] = checksum(values, size, 0);
+    }
+    ok = ok && make_header(checkpoint, sums, &header, err) && file_seek(file, 0, err) &&
+         file_write(file, &(uint64_t){header.size}, SAFETENSORS_PREFIX, err) &&
+         file_write(file, header.data, header.size, err);
+    buffer_free(&header);
+    free(values);
+    free(sums);
+    return ok;
+}
+
+bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err) {
+    AtomicFile atomic;
+    return atomic_file_begin(&atomic, path, err) &&
+           atomic_file_end(&atomic, write_all(checkpoint, &atomic.file, err), err);
+}
+
+static bool read_tensor(ModelFile *file, const char *state, const Param *param, float *values, Error *err) {
+    Path name = stored_name(state, param);
+    StoredTensor tensor;
+    uint64_t expected;
+    if (!safetensors_find(&file->tensors, name.text, param->rank, param->shape, &tensor, err) ||
+        !safetensors_read(&file->tensors, &tensor, values, err))
+        return false;
+    return (json_get_hex(file->checksums, name.text, &expected) &&
+            checksum(values, (size_t)param->count * sizeof *values, 0) == expected) ||
+           fail_damage(err, "%s is damaged: %s fails its checksum", file->path.text, name.text);
+}
+
+/* Visits every stored tensor: reads it into `values`, or if that is NULL only finds it. They must fill the file. */
+static bool check_tensors(ModelFile *file, float *values, Error *err) {
+    int64_t index = 0, bytes = 0;
+    json_object_iter entry;
+    json_object_object_foreachC(file->checksums, entry) {
+        const Param *param = &file->params.items[index++ % file->params.count];
+        size_t length = strlen(entry.key), own = strlen(param->name) + 1;
+        Path state = path_of("%.*s", (int)(length > own ? length - own : 0), entry.key);
+        const char *prefix = *state.text ? state.text : NULL;
+        StoredTensor tensor;
+        if (values ? !read_tensor(file, prefix, param, values, err)
+                   : !safetensors_find(&file->tensors, stored_name(prefix, param).text, param->rank, param->shape,
+                                       &tensor, err))
+            return false;
+        bytes += param->count * (int64_t)sizeof *values;
+    }
+    return (index >= file->params.count && bytes == file->tensors.data_size) ||
+           fail_damage(err, "%s is damaged: its size is not that of its tensors", file->path.text);
+}
+
+bool checkpoint_verify(ModelFile *file, Error *err) {
+    float *values = memory_new((size_t)file->params.largest, sizeof *values, err);
+    bool ok = values && check_tensors(file, values, err);
+    free(values);
+    return ok;
+}
+
+static Json *get_nested(const Json *metadata, const char *key, Error *err) {
+    const char *text = json_get_text(metadata, key);
+    Json *value = text ? json_parse(text, strlen(text), err) : NULL;
+    if (!value) fail(err, "its metadata has no valid %s", key);
+    return value;
+}
+
+static bool read_metadata(ModelFile *file, const Json *metadata, Error *err) {
+    const char *version = json_get_text(metadata, "lmpipe_checkpoint"), *step = json_get_text(metadata, "step");
+    if (!version || strtol(version, NULL, 10) > CHECKPOINT_VERSION)
+        return fail(err, "a newer lmpipe wrote it; upgrade to read it");
+    file->step = step ? strtoll(step, NULL, 10) : -1;
+    file->training = get_nested(metadata, "training", err);
+    file->checksums = get_nested(metadata, "checksums", err);
+    Json *model = get_nested(metadata, "model", err), *tokenizer = get_nested(metadata, "tokenizer", err);
+    bool ok = file->training && file->checksums && model && tokenizer && model_config_get(&file->config, model, err) &&
+              vocab_from_json(&file->vocab, tokenizer, err) &&
+              ((file->step >= 0 && file->step < INT64_MAX && file->vocab.size <= file->config.vocab &&
+                json_get_hex(metadata, "data_digest", &file->data_digest)) ||
+               fail(err, "its step, tokenizer or data_digest is not valid"));
+    json_free(model);
+    json_free(tokenizer);
+    return ok;
+}
+
+static bool read_header(ModelFile *file, Error *err) {
+    const Buffer *text = &file->tensors.text;
+    const Json *metadata = json_get(file->tensors.header, "__metadata__", json_type_object);
+    bool opens = text->size > CHECKED_FROM && memcmp(text->data, OPENING, CHECKSUM_AT) == 0;
+    if (!opens && !json_get_text(metadata, "lmpipe_checkpoint")) {
+        return fail_damage(err, "%s is a safetensors file, but not a checkpoint that train wrote, or a damaged one",
+                           file->path.text);
+    }
+    if (!opens || memcmp(text->data + CHECKSUM_AT, header_checksum(text).text, HEX_DIGITS) != 0) {
+        return fail_damage(err, "%s is damaged: its header fails its checksum", file->path.text);
+    }
+    return (read_metadata(file, metadata, err) || fail_at(err, "%s: ", file->path.text)) &&
+           params_new(&file->params, &file->config, err) && check_tensors(file, NULL, err);
+}
+
+ModelFile *checkpoint_open(const char *path, Error *err) {
+    ModelFile *file = memory_new(1, sizeof *file, err);
+    if (!file) return NULL;
+    *file = (ModelFile){.path = path_of("%s", path), .format = "checkpoint", .read = read_tensor};
+    if (safetensors_open(&file->tensors, path, err) && read_header(file, err)) return file;
+    model_file_close(file);
+    return NULL;
+}

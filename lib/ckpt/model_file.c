@@ -1,0 +1,73 @@
+#include "ckpt/model_file.h"
+
+#include "ckpt/checkpoint.h"
+#include "ckpt/hugging_face.h"
+#include "ckpt/run_folder.h"
+
+#include <libgen.h>
+#include <stdlib.h>
+
+ModelFile *model_file_open(const char *path, Error *err) {
+    if (!path_is_folder(path)) {
+        ModelFile *file = checkpoint_open(path, err);
+        Path folder = path_of("%s", path);
+        if (!file && hugging_face_is_folder(dirname(folder.text)))
+            fail_more(err, ". For a Hugging Face model, name its folder");
+        return file;
+    }
+    ModelFile *newest;
+    if (!run_folder_newest(path, &newest, err)) return NULL;
+    if (newest) return newest;
+    if (hugging_face_is_folder(path)) return hugging_face_open(path, err);
+    return fail(err, "%s holds no model: no step_N.bin from train, and no config.json of a Hugging Face folder", path),
+           NULL;
+}
+
+typedef struct {
+    ModelFile *file;
+    const char *state;
+} Source;
+
+static bool read_tensor(void *context, const Param *param, float *values, Error *err) {
+    const Source *source = context;
+    return source->file->read(source->file, source->state, param, values, err);
+}
+
+bool model_file_load(ModelFile *file, const char *state, Model *model, float *array, Error *err) {
+    return model_fill(model, array, read_tensor, &(Source){file, state}, err);
+}
+
+bool model_file_accepts(const ModelFile *file, const Vocab *vocab, const char *data, Error *err) {
+    if (vocab->size > file->config.vocab) {
+        return fail(err, "%s has ids up to %s, outside the vocabulary of %s, which ends at %s", data,
+                    label_count(vocab->size - 1).text, file->path.text, label_count(file->config.vocab - 1).text);
+    }
+    /* Bare ids make no claim to check. */
+    return vocab->kind == VOCAB_NONE || vocab_equal(vocab, &file->vocab) ||
+           fail(err, "the tokenizer of %s is %s, but that of %s is %s", data, vocab_label(vocab).text, file->path.text,
+                vocab_label(&file->vocab).text);
+}
+
+void model_file_close(ModelFile *file) {
+    if (!file) return;
+    safetensors_close(&file->tensors);
+    params_free(&file->params);
+    vocab_free(&file->vocab);
+    json_free(file->training);
+    json_free(file->checksums);
+    free(file);
+}
+
+bool loaded_model_new(LoadedModel *loaded, ModelFile *file, ModelUse use, Device *device, Error *err) {
+    *loaded = (LoadedModel){.model = model_new(&file->config, use, device, err)};
+    if (!loaded->model) return false;
+    loaded->arena = arena_plan(device, model_lay_out, loaded->model);
+    return arena_allocate(&loaded->arena, model_lay_out, loaded->model, err) &&
+           model_file_load(file, NULL, loaded->model, loaded->model->weights, err);
+}
+
+void loaded_model_free(LoadedModel *loaded) {
+    arena_free(&loaded->arena);
+    model_free(loaded->model);
+    loaded->model = NULL;
+}

@@ -1,0 +1,46 @@
+/* A MODEL as the tools take it: a checkpoint, a run folder, or a Hugging Face folder. */
+#pragma once
+
+#include "ckpt/safetensors.h"
+#include "model/model.h"
+#include "text/vocab.h"
+
+typedef struct ModelFile ModelFile;
+
+struct ModelFile {
+    Path path; /* for a run folder, that of the checkpoint that was chosen */
+    const char *format;
+    ModelConfig config;
+    ParamTable params;
+    Vocab vocab; /* may have fewer ids than the model has rows */
+
+    /* How it was trained; only a checkpoint says. */
+    int64_t step; /* or -1 */
+    Json *training;
+    uint64_t data_digest;
+
+    /* For the format's own use. */
+    bool (*read)(ModelFile *file, const char *state, const Param *param, float *values, Error *err);
+    Safetensors tensors;
+    Json *checksums;
+};
+
+/* Checks that every tensor is there, in its shape. Tensors are checked against their checksums as they are read. */
+ModelFile *model_file_open(const char *path, Error *err);
+
+/* Reads the weights, or with a `state` the optimizer's array of that name, into a flat device array of `model`. */
+bool model_file_load(ModelFile *file, const char *state, Model *model, float *array, Error *err);
+
+/* Refuses ids that are not this model's. `data` names where they are from. */
+bool model_file_accepts(const ModelFile *file, const Vocab *vocab, const char *data, Error *err);
+void model_file_close(ModelFile *file);
+
+/* A model on a device with its own memory, ready to score or decode. */
+typedef struct {
+    Model *model;
+    Arena arena;
+} LoadedModel;
+
+/* Free it either way. */
+bool loaded_model_new(LoadedModel *loaded, ModelFile *file, ModelUse use, Device *device, Error *err);
+void loaded_model_free(LoadedModel *loaded);

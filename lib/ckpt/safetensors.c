@@ -1,0 +1,103 @@
+#include "ckpt/safetensors.h"
+
+#include "base/filekind.h"
+#include "base/label.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <string.h>
+
+enum { HEADER_MAX_BYTES = 100000000 }; /* the format's own limit */
+
+bool safetensors_open(Safetensors *tensors, const char *path, Error *err) {
+    *tensors = (Safetensors){.file = FILE_CLOSED};
+    char head[FILE_KIND_BYTES] = {0};
+    int64_t size = file_open(&tensors->file, path, O_RDONLY, err) ? file_size(&tensors->file, err) : -1;
+    int64_t got = size < 0 ? -1 : file_read(&tensors->file, head, sizeof head, err);
+    if (got < 0) return false;
+    uint64_t length;
+    memcpy(&length, head, sizeof length);
+    if (length > HEADER_MAX_BYTES || head[SAFETENSORS_PREFIX] != '{') {
+        const char *kind = length > UINT32_MAX ? file_kind(head, (size_t)got) : NULL;
+        if (kind) return fail_damage(err, "%s is not a model: it is %s", path, kind);
+        return fail_damage(err, "%s is not a model, or its first bytes are damaged", path);
+    }
+    tensors->data_start = SAFETENSORS_PREFIX + (int64_t)length;
+    tensors->data_size = size - tensors->data_start;
+    if (tensors->data_size < 0) return fail_damage(err, "%s is cut short: it ends inside its header", path);
+    if (!buffer_reserve(&tensors->text, length, err) ||
+        !file_read_at(&tensors->file, tensors->text.data, length, SAFETENSORS_PREFIX, err))
+        return false;
+    tensors->text.size = length;
+    tensors->header = json_parse(tensors->text.data, length, err);
+    return tensors->header || fail_damage(err, "%s is damaged: its header is not JSON", path);
+}
+
+bool safetensors_has(const Safetensors *tensors, const char *name) {
+    return json_get(tensors->header, name, json_type_object);
+}
+
+/* Element `index` of an array that should hold `length` integers, or -1. */
+static int64_t integer_at(const Json *array, size_t length, size_t index) {
+    Json *value = array && json_object_array_length(array) == length ? json_object_array_get_idx(array, index) : NULL;
+    return json_object_is_type(value, json_type_int) ? json_object_get_int64(value) : -1;
+}
+
+bool safetensors_find(const Safetensors *tensors, const char *name, int rank, const int64_t *shape, StoredTensor *found,
+                      Error *err) {
+    static const char *const dtypes[] = {"F32", "F16", "BF16"};
+    const char *path = tensors->file.name.text;
+    const Json *entry = json_get(tensors->header, name, json_type_object),
+               *offsets = json_get(entry, "data_offsets", json_type_array);
+    const char *dtype = json_get_text(entry, "dtype");
+    if (!dtype) return fail(err, "%s has no tensor %s", path, name);
+
+    *found = (StoredTensor){.count = 1};
+    while (strcmp(dtype, dtypes[found->dtype]) != 0) {
+        if (found->dtype++ == DTYPE_BF16) return fail(err, "%s: %s is not of type F32, F16 or BF16", path, name);
+    }
+    for (int i = 0; i < rank; i++) {
+        if (integer_at(json_get(entry, "shape", json_type_array), (size_t)rank, (size_t)i) != shape[i]) {
+            return fail(err, "%s: %s does not have the shape that the model's config implies", path, name);
+        }
+        found->count *= shape[i];
+    }
+    int64_t begin = integer_at(offsets, 2, 0), end = integer_at(offsets, 2, 1);
+    if (begin < 0 || end < begin || end - begin != found->count * (found->dtype == DTYPE_F32 ? 4 : 2)) {
+        return fail_damage(err, "%s is damaged: the offsets of %s do not fit its shape", path, name);
+    }
+    if (end > tensors->data_size) {
+        return fail_damage(err, "%s is cut short: it ends at byte %s, before the end of %s", path,
+                           label_count(tensors->data_start + tensors->data_size).text, name);
+    }
+    found->start = tensors->data_start + begin;
+    return true;
+}
+
+static float from_f16(uint16_t bits) {
+    int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                 : exponent     ? ldexpf((float)(1024 + fraction), exponent - 25)
+                                : ldexpf((float)fraction, -24);
+    return bits >> 15 ? -size : size;
+}
+
+bool safetensors_read(Safetensors *tensors, const StoredTensor *tensor, float *values, Error *err) {
+    const bool narrow = tensor->dtype != DTYPE_F32;
+    if (!file_read_at(&tensors->file, values, (size_t)tensor->count * (narrow ? 2 : 4), tensor->start, err))
+        return false;
+    for (int64_t i = tensor->count - 1; narrow && i >= 0; i--) { /* widened in place, so from the end */
+        uint16_t bits;
+        memcpy(&bits, (const char *)values + 2 * i, sizeof bits);
+        if (tensor->dtype == DTYPE_F16) values[i] = from_f16(bits);
+        if (tensor->dtype == DTYPE_BF16) memcpy(&values[i], &(uint32_t){(uint32_t)bits << 16}, sizeof *values);
+    }
+    return true;
+}
+
+void safetensors_close(Safetensors *tensors) {
+    file_close(&tensors->file);
+    buffer_free(&tensors->text);
+    json_free(tensors->header);
+    tensors->header = NULL;
+}

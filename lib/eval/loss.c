@@ -1,0 +1,34 @@
+#include "eval/loss.h"
+
+#include "base/arith.h"
+#include "base/memory.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+bool loss_score(Model *model, const Tokens *tokens, LossWindows windows, Progress *progress, LossScore *score,
+                Error *err) {
+    const int64_t targets = min64(tokens->count - 1, windows.limit), length = min64(windows.length, targets);
+    Batch batch;
+    float *losses = memory_new((size_t)model->use.tokens, sizeof *losses, err);
+    bool ok = batch_new(&batch, model->use.tokens, err) && losses;
+    batch.length = length;
+    double sum = 0, squares = 0;
+    for (int64_t first = 0, scored = 0; ok && scored < targets;) {
+        for (batch.rows = 0; ok && batch.rows < model->use.tokens / length && scored < targets;
+             first += windows.stride) {
+            Window window = {.first = first, .count = min64(length, targets - first), .unscored = scored - first};
+            ok = batch_fill_row(&batch, batch.rows++, tokens, window, 1, err);
+            scored = first + window.count;
+        }
+        if (ok) model_score(model, &batch, losses);
+        ok = ok && model_wait(model, err);
+        for (int64_t i = 0; i < batch.rows * length; i++) sum += losses[i], squares += (double)losses[i] * losses[i];
+        if (progress) progress_update(progress, (double)scored / (double)targets, "loss %.4f", sum / (double)scored);
+    }
+    double mean = sum / (double)targets, variance = fmax(0, squares / (double)targets - mean * mean);
+    *score = (LossScore){targets, mean, sqrt(variance / (double)max64(1, targets - 1))};
+    batch_free(&batch);
+    free(losses);
+    return ok;
+}

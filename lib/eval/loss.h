@@ -1,0 +1,20 @@
+/* The mean loss of a model on a sequence of tokens. */
+#pragma once
+
+#include "base/progress.h"
+#include "model/model.h"
+
+typedef struct {
+    int64_t length; /* of a window; the model must have room for one */
+    int64_t stride; /* from one window to the next, at most the length. Each token is scored once */
+    int64_t limit;  /* on the targets scored, from the start */
+} LossWindows;
+
+typedef struct {
+    int64_t targets;
+    double mean, standard_error;
+} LossScore;
+
+/* `tokens` holds at least two. `progress` may be NULL. */
+bool loss_score(Model *model, const Tokens *tokens, LossWindows windows, Progress *progress, LossScore *score,
+                Error *err);

@@ -1,0 +1,52 @@
+#include "model/arena.h"
+
+#include "base/arith.h"
+#include "base/label.h"
+
+#include <stdio.h>
+
+void *arena_take(Arena *arena, Purpose purpose, int64_t count, size_t size) {
+    void *taken = arena->base ? arena->base + arena->used : NULL;
+    int64_t bytes = round_up(count * (int64_t)size, DEVICE_ALIGNMENT);
+    arena->used += bytes;
+    arena->by_purpose[purpose] += bytes;
+    return taken;
+}
+
+Arena arena_plan(Device *device, ArenaLayout *layout, void *context) {
+    Arena arena = {.device = device};
+    layout(context, &arena);
+    return arena;
+}
+
+void arena_describe(const Arena *arena, char *text, size_t size) {
+    static const char *const names[PURPOSE_COUNT] = {"weights", "gradients", "optimizer", "activations", "workspace"};
+    int64_t at = snprintf(text, size, "%s", label_bytes((double)arena->used).text);
+    for (Purpose purpose = 0; purpose < PURPOSE_COUNT && at < (int64_t)size; purpose++) {
+        if (!arena->by_purpose[purpose]) continue;
+        at += snprintf(text + at, size - (size_t)at, "%s%s %s%s", purpose ? ", " : " (", names[purpose],
+                       label_bytes((double)arena->by_purpose[purpose]).text, purpose == PURPOSE_COUNT - 1 ? ")" : "");
+    }
+}
+
+bool arena_check_fit(const Arena *arena, Error *err) {
+    char plan[256];
+    arena_describe(arena, plan, sizeof plan);
+    return arena->used <= arena->device->memory_bytes ||
+           fail(err, "this needs %s, but %s has %s", plan, arena->device->description,
+                label_bytes((double)arena->device->memory_bytes).text);
+}
+
+bool arena_allocate(Arena *arena, ArenaLayout *layout, void *context, Error *err) {
+    Device *device = arena->device;
+    char *base = arena_check_fit(arena, err) ? device->ops->reserve(device, (size_t)arena->used, err) : NULL;
+    if (!base) return false;
+    *arena = (Arena){.device = device, .base = base, .reserved = arena->used};
+    layout(context, arena);
+    return true;
+}
+
+void arena_free(Arena *arena) {
+    if (arena->base) arena->device->ops->release(arena->device, arena->base, (size_t)arena->reserved);
+    arena->base = NULL;
+}

@@ -1,0 +1,42 @@
+#include "model/device.h"
+
+#include "base/file.h"
+#include "base/progress.h"
+#include "kernels/cpu/cpu.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+Device *device_open_module(const char *path, const DeviceRequest *request, Error *err) {
+    /* dlopen would look a bare name up among the system's libraries. */
+    void *library = dlopen(strchr(path, '/') ? path : path_join(".", path).text, RTLD_NOW | RTLD_LOCAL);
+    if (!library) return fail(err, "cannot load the CUDA module: %s", dlerror()), NULL;
+    const DeviceModule *module = dlsym(library, DEVICE_MODULE_SYMBOL);
+    if (module && module->version == DEVICE_MODULE_VERSION) return module->open(request, err);
+    return fail(err, "%s is not a module for this version of lmpipe; build both together", path), NULL;
+}
+
+static Device *open_cuda(const DeviceRequest *request, Error *err) {
+    const char *named = getenv("LMPIPE_CUDA_MODULE");
+    if (named && *named) return device_open_module(named, request, err);
+    Path path = path_beside_program("../lib/lmpipe/cuda.so");
+    if (path_exists(path.text)) return device_open_module(path.text, request, err);
+    return fail(err, "this build has no CUDA module"), NULL;
+}
+
+Device *device_open(const DeviceOptions *options, DeviceKind *opened, Error *err) {
+    DeviceRequest request = {.threads = (int)options->threads};
+    Error no_gpu = {.message = "--device cpu asks for it"};
+    Device *device = options->kind == DEVICE_CPU ? NULL : open_cuda(&request, &no_gpu);
+    if (opened) *opened = device ? DEVICE_CUDA : DEVICE_CPU;
+    if (device) return note("using %s", device->description), device;
+    if (options->kind == DEVICE_CUDA) return fail(err, "--device cuda: %s", no_gpu.message), NULL;
+    device = cpu_open(&request, err);
+    if (device) note("using the %s: %s", device->description, no_gpu.message);
+    return device;
+}
+
+void device_close(Device *device) {
+    if (device) device->ops->close(device);
+}

@@ -1,0 +1,27 @@
+/* Choosing and opening a device. */
+#pragma once
+
+#include "base/options.h"
+#include "kernels/ops.h"
+
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceKind;
+
+typedef struct {
+    DeviceKind kind;
+    int64_t threads;
+} DeviceOptions;
+
+/* Rows for the option table of a Struct that has a DeviceOptions named `device`. */
+#define OPTIONS_DEVICE(Struct)                                                                                         \
+    OPTION(Struct, CHOICE, device.kind, "device", "auto|cpu|cuda", "where to compute (auto: a GPU if one works)",      \
+           .flags = OPTION_NOT_SAVED),                                                                                 \
+        OPTION(Struct, COUNT, device.threads, "threads", "N",                                                          \
+               "CPU threads (all that are allowed); results do not depend on it", .min = 1, .max = 4096,               \
+               .flags = OPTION_NOT_SAVED)
+
+/* Opens a device, says which and why, and sets `opened`, unless that is NULL. DEVICE_CUDA never falls back. */
+Device *device_open(const DeviceOptions *options, DeviceKind *opened, Error *err);
+
+/* Opens the back end in a shared object, which then stays loaded. */
+Device *device_open_module(const char *path, const DeviceRequest *request, Error *err);
+void device_close(Device *device);

@@ -1,0 +1,113 @@
+#include "model/model.h"
+
+#include "base/arith.h"
+#include "base/memory.h"
+
+#include <stdlib.h>
+
+Model *model_new(const ModelConfig *config, ModelUse use, Device *device, Error *err) {
+    Model *model = memory_new(1, sizeof *model + (size_t)config->layers * sizeof(BlockMemory), err);
+    if (!model) return NULL;
+    model->config = *config;
+    model->use = use;
+    model->device = device;
+    if (params_new(&model->params, config, err)) return model;
+    model_free(model);
+    return NULL;
+}
+
+static void *reals_per_token(const Model *model, Arena *arena, int64_t count) {
+    return arena_take(arena, FOR_ACTIVATIONS, model->use.tokens * count, model->device->real_size);
+}
+
+/* Floats or ids. */
+static void *words_per_token(const Model *model, Arena *arena, int64_t count) {
+    return arena_take(arena, FOR_ACTIVATIONS, model->use.tokens * count, sizeof(float));
+}
+
+static BlockMemory lay_out_block(const Model *model, Arena *arena) {
+    const ModelConfig *config = &model->config;
+    const bool trains = model->use.role == MODEL_TRAINS;
+    BlockMemory block = {0};
+    block.attention_stream = reals_per_token(model, arena, config->width);
+    block.attention_stats = words_per_token(model, arena, 2);
+    block.attention_in = reals_per_token(model, arena, config->width);
+    block.qkv = reals_per_token(model, arena, 3 * config->width);
+    block.log_sums = words_per_token(model, arena, config->heads);
+    block.attended = reals_per_token(model, arena, config->width);
+    block.mlp_stream = trains ? reals_per_token(model, arena, config->width) : block.attention_stream;
+    block.mlp_stats = words_per_token(model, arena, 2);
+    block.mlp_in = trains ? reals_per_token(model, arena, config->width) : block.attention_in;
+    block.expanded = trains ? reals_per_token(model, arena, config->mlp_width) : NULL;
+    block.activated = reals_per_token(model, arena, config->mlp_width);
+    return block;
+}
+
+void model_lay_out(void *context, Arena *arena) {
+    Model *model = context;
+    const ModelConfig *config = &model->config;
+    const Device *device = model->device;
+    const bool trains = model->use.role == MODEL_TRAINS, decodes = model->use.role == MODEL_DECODES;
+
+    model->weights = arena_take(arena, FOR_WEIGHTS, model->params.floats, sizeof(float));
+    model->working = device->real_size == sizeof(float)
+                         ? model->weights
+                         : arena_take(arena, FOR_WEIGHTS, model->params.floats, device->real_size);
+    model->ids = words_per_token(model, arena, 1);
+    model->targets = words_per_token(model, arena, 1);
+    model->target_weights = words_per_token(model, arena, 1);
+    model->losses = words_per_token(model, arena, 1);
+    for (int64_t layer = 0; layer < config->layers; layer++) {
+        BlockMemory *block = &model->blocks[layer];
+        *block = trains || !layer ? lay_out_block(model, arena) : model->blocks[0];
+        if (decodes)
+            block->cache = arena_take(arena, FOR_ACTIVATIONS, 2 * model->use.length * config->width, device->real_size);
+    }
+    model->branch = reals_per_token(model, arena, config->width);
+    model->final_stream = reals_per_token(model, arena, config->width);
+    model->final_stats = words_per_token(model, arena, 2);
+    model->final_out = reals_per_token(model, arena, config->width);
+    if (decodes) model->logits = arena_take(arena, FOR_ACTIVATIONS, config->vocab, sizeof(float));
+    if (trains) {
+        model->gradients = arena_take(arena, FOR_GRADIENTS, model->params.floats, sizeof(float));
+        model->d_stream = reals_per_token(model, arena, config->width);
+        model->d_wide = reals_per_token(model, arena, max64(3 * config->width, config->mlp_width));
+    }
+    Extent extent = {model->use.tokens, model->use.length, config->width, config->heads,
+                     config->mlp_width, config->vocab,     trains};
+    model->workspace = arena_take(arena, FOR_WORKSPACE, 1, device->ops->workspace_bytes(device, &extent));
+}
+
+bool model_fill(Model *model, float *array, TensorSource *source, void *context, Error *err) {
+    Device *device = model->device;
+    float *values = memory_new((size_t)model->params.largest, sizeof *values, err);
+    bool ok = values != NULL;
+    for (const Param *param = model->params.items; ok && param < model->params.items + model->params.count; param++) {
+        ok = source(context, param, values, err);
+        if (ok) device->ops->upload(device, array + param->offset, values, (size_t)param->count * sizeof *values);
+    }
+    free(values);
+    if (ok && array == model->weights) device->ops->to_reals(device, model->working, array, model->params.floats);
+    return ok && model_wait(model, err);
+}
+
+static bool initial_values(void *seed, const Param *param, float *values, Error *err) {
+    param_initial_values(param, *(uint64_t *)seed, values);
+    return true;
+}
+
+bool model_initialise(Model *model, uint64_t seed, Error *err) {
+    return model_fill(model, model->weights, initial_values, &seed, err);
+}
+
+bool model_fetch(const Model *model, const float *array, const Param *param, float *values, Error *err) {
+    model->device->ops->download(model->device, values, array + param->offset, (size_t)param->count * sizeof *values);
+    return model_wait(model, err);
+}
+
+bool model_wait(const Model *model, Error *err) { return model->device->ops->wait(model->device, err); }
+
+void model_free(Model *model) {
+    if (model) params_free(&model->params);
+    free(model);
+}

@@ -1,0 +1,72 @@
+/* GPT-2 on a device. model.c holds its memory, and passes.c what it computes.
+
+   A model is made in three moves: model_new; model_lay_out, through an arena; then its weights. */
+#pragma once
+
+#include "data/batch.h"
+#include "model/arena.h"
+#include "model/params.h"
+
+typedef enum { MODEL_TRAINS, MODEL_SCORES, MODEL_DECODES } ModelRole;
+
+/* What memory is planned for. */
+typedef struct {
+    ModelRole role;
+    int64_t tokens; /* in one pass */
+    int64_t length; /* of the longest row or cached sequence */
+} ModelUse;
+
+/* What the forward pass of one block leaves. Unless the model trains, all blocks share one set, but for the cache. */
+typedef struct {
+    void *attention_stream, *attention_in, *qkv, *attended;
+    void *mlp_stream, *mlp_in, *expanded, *activated;
+    float *attention_stats, *log_sums, *mlp_stats;
+    void *cache;
+} BlockMemory;
+
+typedef struct {
+    ModelConfig config;
+    ParamTable params;
+    ModelUse use;
+    Device *device;
+
+    /* On the device. */
+    float *weights, *gradients;
+    void *working; /* the weights as the device's reals */
+    void *workspace;
+    int32_t *ids, *targets;
+    float *target_weights, *losses, *logits;
+    void *branch; /* a branch's output, until the next norm adds it to the stream */
+    void *final_stream, *final_out;
+    float *final_stats;
+    void *d_stream, *d_wide;
+    BlockMemory blocks[];
+} Model;
+
+Model *model_new(const ModelConfig *config, ModelUse use, Device *device, Error *err);
+
+/* An ArenaLayout whose context is a Model. The arena must outlive the model's use. */
+void model_lay_out(void *context, Arena *arena);
+
+/* Puts a tensor's values in `values`, on the host. */
+typedef bool TensorSource(void *context, const Param *param, float *values, Error *err);
+
+/* Fills a flat device array, tensor by tensor. If that is model->weights, the working weights follow. */
+bool model_fill(Model *model, float *array, TensorSource *source, void *context, Error *err);
+bool model_initialise(Model *model, uint64_t seed, Error *err);
+
+/* Copies one tensor of a flat device array to the host, and waits for it. */
+bool model_fetch(const Model *model, const float *array, const Param *param, float *values, Error *err);
+
+/* Waits for the passes below, whose results on the host are not there before. */
+bool model_wait(const Model *model, Error *err);
+
+/* The loss of each of the batch's targets, not weighted, and 0 where its weight is. */
+void model_score(Model *model, const Batch *batch, float *losses);
+
+/* The same, and adds the gradient of the weighted losses' sum to model->gradients. */
+void model_accumulate(Model *model, const Batch *batch, float *losses);
+
+/* Continues the cached sequence from position `past` (0 starts a new one), and gives the logits after the last id. */
+void model_decode(Model *model, const int32_t *ids, int64_t count, int64_t past, float *logits);
+void model_free(Model *model);

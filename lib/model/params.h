@@ -1,0 +1,58 @@
+/* The table of parameters. It drives allocation, initial values, weight decay, checkpoints and inspection.
+
+   Weights, gradients and each of the optimizer's moments are flat arrays with the same layout, in the order of the
+   forward pass. The gaps that align tensors and pad the vocabulary hold zeros, and are in no count or file. */
+#pragma once
+
+#include "model/config.h"
+
+typedef enum {
+    TOKEN_TABLE, /* also the output layer's weight */
+    POSITION_TABLE,
+    ATTENTION_NORM_WEIGHT,
+    ATTENTION_NORM_BIAS,
+    QKV_WEIGHT,
+    QKV_BIAS,
+    PROJECT_WEIGHT,
+    PROJECT_BIAS,
+    MLP_NORM_WEIGHT,
+    MLP_NORM_BIAS,
+    EXPAND_WEIGHT,
+    EXPAND_BIAS,
+    CONTRACT_WEIGHT,
+    CONTRACT_BIAS,
+    FINAL_NORM_WEIGHT,
+    FINAL_NORM_BIAS,
+    PARAM_KINDS,
+} ParamKind;
+
+enum { NO_LAYER = -1 };
+
+typedef struct {
+    char name[64];
+    ParamKind kind;
+    int64_t layer;
+    int rank;
+    int64_t shape[2]; /* a linear layer's is (outputs, inputs) */
+    int64_t count, offset;
+    double mean, deviation; /* of its initial values */
+    bool decays;
+} Param;
+
+typedef struct {
+    Param *items;
+    int64_t count;
+    int64_t parameters; /* the model's size, as people quote it */
+    int64_t floats;     /* the length of a flat array */
+    int64_t largest;    /* the largest tensor's count */
+} ParamTable;
+
+/* Free it either way. */
+bool params_new(ParamTable *table, const ModelConfig *config, Error *err);
+
+/* `layer` is ignored for a kind that is in no block. */
+const Param *params_find(const ParamTable *table, ParamKind kind, int64_t layer);
+
+/* Initial values depend on the seed and the tensor's name alone. */
+void param_initial_values(const Param *param, uint64_t seed, float *values);
+void params_free(ParamTable *table);

@@ -1,0 +1,84 @@
+/* The plan that train opens with. */
+#include "train/run.h"
+
+#include "base/arith.h"
+#include "base/progress.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+static PRINTF_LIKE(3) void show(const Run *run, const char *title, const char *format, ...) {
+    char text[1024];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    if (run->options.dry_run) {
+        printf("%-9s %s\n", title, text);
+    } else {
+        log_line("%-9s %s", title, text);
+    }
+}
+
+/* Infinite without data. */
+static double passes(const Run *run) {
+    const RowOrder *order = &run->trainer.order;
+    return (double)(run->options.schedule.steps * order->rows_per_step) / (double)max64(0, order_rows_per_pass(order));
+}
+
+static void print_json(const Run *run) {
+    const TrainOptions *options = &run->options;
+    Json *json = json_object_new_object();
+    json_put_text(json, "preset", options->preset);
+    json_put_text(json, "device", run->device->description);
+    json_put_int(json, "parameters", run->trainer.model->params.parameters);
+    json_put_int(json, "steps", options->schedule.steps);
+    json_put_int(json, "first_step", run->first_step);
+    json_put_int(json, "batch_tokens", options->batch_tokens);
+    json_put_int(json, "memory_bytes", run->trainer.arena.used);
+    json_put_real(json, "passes", passes(run));
+    json_put(json, "config", train_options_json(options));
+    json_print(json);
+}
+
+static void show_data(const Run *run) {
+    const TrainOptions *options = &run->options;
+    const int64_t held_out = run->shards.manifest.splits[SPLIT_VAL].tokens;
+    show(run, "data", "%s; %.3g passes over them, %s", label_counted(run->trainer.tokens.count, "training token").text,
+         passes(run), options->no_shuffle ? "in order" : "shuffled");
+    if (held_out < 2 || !options->val_every) {
+        show(run, "validate", "never: %s",
+             options->val_every ? "the data has no validation split" : "--val-every is 0");
+    } else {
+        show(run, "validate", "on %s, every %s", label_counted(min64(held_out - 1, options->val_tokens), "token").text,
+             label_counted(options->val_every, "step").text);
+    }
+}
+
+void run_show_plan(const Run *run) {
+    const TrainOptions *options = &run->options;
+    const Trainer *trainer = &run->trainer;
+    const Schedule *schedule = &options->schedule;
+    if (options->dry_run && options->json) {
+        print_json(run);
+        return;
+    }
+    char memory[256];
+    arena_describe(&trainer->arena, memory, sizeof memory);
+    show(run, "preset", "%s, %s", options->preset, run->preset_reason);
+    show(run, "model", "%s: %s, %s, width %lld, context %lld",
+         label_counted(trainer->model->params.parameters, "parameter").text,
+         label_counted(options->layers, "layer").text, label_counted(options->heads, "head").text,
+         (long long)options->width, (long long)options->context);
+    show(run, "memory", "%s", memory);
+    show(run, "steps", "%s of %s: %s of %lld, %lld at a time", label_count(schedule->steps).text,
+         label_counted(options->batch_tokens, "token").text, label_counted(trainer->order.rows_per_step, "row").text,
+         (long long)options->seq_len, (long long)trainer->micro_rows);
+    show(run, "lr", "%g after %s, then %s to %g", schedule->lr, label_counted(schedule->warmup, "step").text,
+         choice_word(DECAY_CHOICES, (int)schedule->shape).text,
+         schedule->shape == DECAY_CONSTANT ? schedule->lr : schedule->min_lr);
+    if (options->shards.count) show_data(run);
+    if (run->init) show(run, "start", "from the weights of %s", run->init->path.text);
+    if (run->resumed)
+        show(run, "start", "resuming at step %lld from %s", (long long)run->first_step, run->resumed->path.text);
+}

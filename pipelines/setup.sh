@@ -1,0 +1,67 @@
+#!/bin/sh
+# Usage: setup.sh [--check] GROUP...
+# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, lint or python. It does so as
+# root or through sudo, and otherwise, or with --check, names them and fails.
+set -eu
+
+missing=
+check_only=false
+
+# Each probe asks for what is needed, not for the package, so that any other way of having it counts.
+program() { command -v "$2" >/dev/null || missing="$missing $1"; }
+file() { [ -e "$2" ] || missing="$missing $1"; }
+links() {
+    output=$(mktemp)
+    # shellcheck disable=SC2086 # CC may hold options
+    printf '#include <%s>\nint main(void) { return 0; }\n' "$2" | ${CC:-cc} -x c - -o "$output" "$3" 2>/dev/null ||
+        missing="$missing $1"
+    rm -f "$output"
+}
+
+for group; do
+    case $group in
+    --check) check_only=true ;;
+    build)
+        links "gcc libc6-dev" stdio.h -lm
+        links libjson-c-dev json-c/json.h -ljson-c
+        links libutf8proc-dev utf8proc.h -lutf8proc
+        links libxxhash-dev xxhash.h -lxxhash
+        ;;
+    demo) file fortunes /usr/share/games/fortunes/wisdom ;;
+    test)
+        links libcmocka-dev setjmp.h -lcmocka
+        program bats bats
+        program jq jq
+        program curl curl
+        program python3 python3
+        program bsdutils script
+        ;;
+    lint)
+        program clang-format clang-format
+        program clang-tidy clang-tidy
+        program shellcheck shellcheck
+        program mandoc mandoc
+        ;;
+    python)
+        python3 -c 'import ensurepip' 2>/dev/null || missing="$missing python3-venv"
+        program curl curl
+        ;;
+    *)
+        echo "setup.sh: there is no group '$group'" >&2
+        exit 2
+        ;;
+    esac
+done
+[ -n "$missing" ] || exit 0
+
+as_root=
+[ "$(id -u)" = 0 ] || as_root=sudo
+if $check_only || ! command -v apt-get >/dev/null || ! command -v "${as_root:-true}" >/dev/null; then
+    echo "Some packages are missing. By their Debian and Ubuntu names, install them with:" >&2
+    echo "    sudo apt-get install$missing" >&2
+    exit 1
+fi
+echo "Installing$missing" >&2
+$as_root apt-get update -qq
+# shellcheck disable=SC2086 # a list of names
+$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends ca-certificates $missing

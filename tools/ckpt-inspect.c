@@ -1,0 +1,72 @@
+/* ckpt-inspect: describe a model, and check it. */
+#include "base/tool.h"
+#include "ckpt/checkpoint.h"
+#include "ckpt/inspect.h"
+#include "ckpt/run_folder.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    bool tensors, verify, json, quiet;
+} Options;
+
+static const Option OPTIONS[] = {
+    OPTION_GROUP("Options"),
+    OPTION(Options, FLAG, tensors, "tensors", NULL, "add each tensor's shape, mean, deviation and range"),
+    OPTION(Options, FLAG, verify, "verify", NULL, "fail unless every checksum holds and every weight is finite"),
+    OPTION(Options, FLAG, json, "json", NULL, "print one object"),
+    OPTION_QUIET(Options),
+    {0},
+};
+
+/* Opening a run folder passes over damaged checkpoints, which --verify must not. */
+static bool verify_folder(const char *folder, Error *err) {
+    StepList list;
+    bool ok = run_folder_list(folder, &list, err);
+    for (int64_t i = list.count - 1; ok && i >= 0; i--) {
+        ModelFile *file = checkpoint_open(run_folder_checkpoint(folder, list.steps[i]).text, err);
+        ok = file && checkpoint_verify(file, err);
+        model_file_close(file);
+    }
+    free(list.steps);
+    return ok;
+}
+
+static bool verify_finite(const ModelFile *file, Json *report, Error *err) {
+    int64_t count;
+    if (json_get_int(report, "non_finite", 1, INT64_MAX, &count)) {
+        return fail(err, "%s has %s; --tensors shows where", file->path.text,
+                    label_counted(count, "non-finite weight").text);
+    }
+    json_put(report, "verified", json_object_new_boolean(true));
+    return true;
+}
+
+static bool run(const void *options, Invocation *call, Error *err) {
+    const Options *opt = options;
+    if (call->count != 1) return fail_usage(err, "name one MODEL: a checkpoint, a run folder or a Hugging Face folder");
+    const char *path = call->words[0];
+    if (opt->verify && path_is_folder(path) && !verify_folder(path, err)) return false;
+    ModelFile *file = model_file_open(path, err);
+    bool ok = file && (!opt->verify || !file->checksums || checkpoint_verify(file, err));
+    Json *report = ok ? inspect_model(file, opt->tensors, err) : NULL;
+    ok = report && (!opt->verify || verify_finite(file, report, err));
+    if (ok && !opt->json) inspect_print(report);
+    (ok && opt->json ? json_print : json_free)(report);
+    model_file_close(file);
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    static const Tool tool = {
+        .name = "ckpt-inspect",
+        .usage = "[OPTION...] MODEL",
+        .summary = "Describe a checkpoint, a run folder's newest checkpoint, or a Hugging Face GPT-2 folder.",
+        .examples = "  ckpt-inspect out/step_999.bin\n"
+                    "  ckpt-inspect --verify --tensors out/\n",
+        .see_also = "train(1), lmpipe-checkpoint(5)",
+        .options = OPTIONS,
+        .run = run,
+    };
+    return tool_main(&tool, &(Options){0}, argc, argv);
+}

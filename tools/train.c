@@ -1,0 +1,27 @@
+/* train: shards to checkpoints. Its options are in lib/train/options.c, since presets and checkpoints share them. */
+#include "base/tool.h"
+#include "train/run.h"
+
+static bool run(const void *options, Invocation *call, Error *err) {
+    if (call->count)
+        return fail_usage(err, "unexpected '%s'; the data follows --shards, and the run folder --ckpt", call->words[0]);
+    bool paused = false, ok = train(call->given, &paused, err);
+    if (paused) call->status = EXIT_PAUSED;
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    static const Tool tool = {
+        .name = "train",
+        .usage = "--shards DIR --ckpt DIR [OPTION...]",
+        .summary = "Train a GPT-2 model, or resume the run in the --ckpt folder.",
+        .examples = "  train --shards data/ --ckpt out/\n"
+                    "  train --shards data/ --preset gpt2 --dry-run\n"
+                    "  train --shards data/ --ckpt tuned/ --init out/ --epochs 2\n",
+        .see_also = "shard(1), evaluate(1), sample(1), lmpipe-config(5)",
+        .options = TRAIN_OPTIONS,
+        .run = run,
+    };
+    TrainOptions options = TRAIN_DEFAULTS;
+    return tool_main(&tool, &options, argc, argv);
+}
