@@ -1,0 +1,72 @@
+# The tests, linters and benchmarks. The Makefile includes this.
+
+UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/test_*.c))
+OPS_DRIVER := $(BUILD)/tests/ops-driver
+WIDE_MODULE := $(BUILD)/tests/wide.so
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+
+# Public files for check-reference; pipelines/fetch.sh gets what it can of those that are not there.
+DATA ?= ../shared/data
+
+C_FILES = $(shell find kernels lib tools tests -name '*.[ch]')
+SHELL_FILES = .ci/run $(shell find lib pipelines tests -name '*.sh' -o -name '*.bash' -o -name '*.bats')
+
+.PHONY: test run-tests lint format check-reference bench
+
+test:
+	@pipelines/setup.sh build test
+	@$(MAKE) $(JOBS) run-tests
+	@echo "Again, under AddressSanitizer and UndefinedBehaviorSanitizer"
+	@$(MAKE) $(JOBS) run-tests BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)"
+
+# A sanitizer's report must not pass for a tool's own status 1.
+run-tests: export ASAN_OPTIONS = exitcode=99
+run-tests: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
+run-tests: $(TOOLS) $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
+	@set -e; for test in $(UNIT_TESTS); do $$test; done
+	$(OPS_DRIVER)
+	$(OPS_DRIVER) $(WIDE_MODULE)
+	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/cli
+
+$(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(BUILD)/obj/tests/unit/scratch.o $(LIBRARY)
+	@mkdir -p $(@D)
+	@$(LINK) -o $@ $^ $(LIBS) -lcmocka
+
+$(OPS_DRIVER): $(call objects,$(filter-out %_module.c,$(wildcard tests/ops/*.c))) $(LIBRARY)
+	@mkdir -p $(@D)
+	@$(LINK) -o $@ $^ $(LIBS) -lcmocka
+
+ISA_wide := -DLANES=16 -ffp-contract=off -Wno-psabi
+$(eval $(call isa_rule,wide))
+$(WIDE_MODULE): $(BUILD)/obj/tests/ops/wide_module.o $(call isa_objects,wide) $(LIBRARY)
+	@mkdir -p $(@D)
+	@$(LINK) -shared -Wl,--exclude-libs,ALL -o $@ $^ $(LIBS)
+
+# The operations are analysed as the portable build sees them.
+lint:
+	@pipelines/setup.sh build test lint python
+	@$(MAKE) $(JOBS) all BUILD=$(BUILD)/strict WERROR=1
+	clang-format --dry-run --Werror $(C_FILES)
+	@echo clang-tidy
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | \
+	    xargs -P $(shell nproc) -I{} clang-tidy --quiet {} -- $(LANGUAGE) -fno-caret-diagnostics -DISA=portable $(ISA_portable)
+	shellcheck -x $(SHELL_FILES)
+	mandoc -T lint -W warning man/*
+	tests/venv.sh lint ruff check --no-cache --config tests/ruff.toml lib tests
+	tests/venv.sh lint ruff format --no-cache --config tests/ruff.toml --check lib tests
+	tests/venv.sh lint mypy --strict --ignore-missing-imports --cache-dir $(BUILD)/mypy $(shell find lib pipelines -name '*.py')
+
+format:
+	clang-format -i $(C_FILES)
+	tests/venv.sh lint ruff format --no-cache --config tests/ruff.toml lib tests
+
+check-reference:
+	@pipelines/setup.sh build python
+	@$(MAKE) $(JOBS) all
+	LMPIPE_BUILD="$(abspath $(BUILD))" DATA="$(abspath $(DATA))" \
+	    tests/venv.sh reference pytest -p no:cacheprovider -v -rP --show-capture=stdout tests/reference
+
+bench:
+	@pipelines/setup.sh build python
+	@$(MAKE) $(JOBS) all
+	tests/venv.sh reference python tests/bench/training.py $(BUILD)/bin

@@ -1,0 +1,150 @@
+/* The whole model on the device under test. */
+#include "base/random.h"
+#include "model/device.h"
+#include "model/model.h"
+#include "tests/ops/harness.h"
+
+static const ModelConfig SMALL = {.layers = 2, .heads = 3, .width = 21, .mlp_width = 50, .context = 40, .vocab = 37, .norm_epsilon = 1e-5};
+
+typedef struct {
+    Model *model;
+    Arena arena;
+    Batch batch;
+    float *losses, *values;
+    const Param *nudged; /* moved by `nudge` times `values` */
+    double nudge;
+} Subject;
+
+/* Large enough that attention is far from uniform, and no bias is zero. */
+static bool lively_weights(void *context, const Param *param, float *values, Error *err) {
+    const Subject *subject = context;
+    random_normals((uint64_t)param->offset, 0.25, values, param->count);
+    for (int64_t i = 0; i < param->count; i++) {
+        values[i] += (float)(param->mean + (param == subject->nudged ? subject->nudge * subject->values[i] : 0));
+    }
+    return true;
+}
+
+static void fill(Subject *subject) {
+    Error err;
+    assert_ok(model_fill(subject->model, subject->model->weights, lively_weights, subject, &err), err);
+}
+
+static void subject_open(Subject *subject, Device *on, const ModelConfig *config, ModelRole role, int64_t rows, int64_t tokens) {
+    Error err;
+    *subject = (Subject){.model = model_new(config, (ModelUse){role, tokens, config->context}, on, &err)};
+    assert_ok(subject->model, err);
+    subject->arena = arena_plan(on, model_lay_out, subject->model);
+    assert_ok(arena_allocate(&subject->arena, model_lay_out, subject->model, &err), err);
+    fill(subject);
+    const int64_t count = rows * config->context;
+    assert_ok(batch_new(&subject->batch, count, &err), err);
+    subject->batch.rows = rows, subject->batch.length = config->context;
+    for (int64_t i = 0; i < count; i++) {
+        subject->batch.ids[i] = (int32_t)(random_bits(1, (uint64_t)i) % (uint64_t)config->vocab);
+        subject->batch.targets[i] = (int32_t)(random_bits(1, (uint64_t)i + 1) % (uint64_t)config->vocab);
+        subject->batch.weights[i] = (float)((i + 1) % 4) / (float)count;
+    }
+    subject->losses = test_calloc((size_t)count, sizeof(float));
+    subject->values = test_calloc((size_t)subject->model->params.largest, sizeof(float));
+}
+
+static void subject_close(Subject *subject) {
+    arena_free(&subject->arena);
+    model_free(subject->model);
+    batch_free(&subject->batch);
+    test_free(subject->losses);
+    test_free(subject->values);
+}
+
+static double weighted_loss(Subject *subject) {
+    Error err;
+    model_score(subject->model, &subject->batch, subject->losses);
+    assert_ok(model_wait(subject->model, &err), err);
+    double sum = 0;
+    for (int64_t i = 0; i < subject->batch.rows * subject->batch.length; i++) sum += (double)subject->losses[i] * subject->batch.weights[i];
+    return sum;
+}
+
+static void fetch_gradient(const Subject *subject, int64_t index, float *values) {
+    Error err;
+    assert_ok(model_fetch(subject->model, subject->model->gradients, &subject->model->params.items[index], values, &err), err);
+}
+
+/* Along the gradient itself, where the slope is steepest, and along a random direction. */
+static void every_tensors_gradient_passes_finite_differences(void **state) {
+    Subject subject;
+    subject_open(&subject, device, &SMALL, MODEL_TRAINS, 2, 2 * SMALL.context);
+    model_accumulate(subject.model, &subject.batch, subject.losses);
+    float gradient[2000];
+    for (int64_t trial = 0; trial < 2 * subject.model->params.count; trial++) {
+        const Param *param = subject.nudged = &subject.model->params.items[trial / 2];
+        fetch_gradient(&subject, trial / 2, gradient);
+        trial % 2 ? random_normals(99, 1, subject.values, param->count) : fetch_gradient(&subject, trial / 2, subject.values);
+        double length = 0, slope = 0, steepest = 0, ends[2];
+        for (int64_t i = 0; i < param->count; i++) {
+            length = hypot(length, subject.values[i]);
+            steepest = hypot(steepest, gradient[i]);
+            slope += (double)subject.values[i] * gradient[i];
+        }
+        const double step = 0.01;
+        for (int side = 0; side < 2; side++) {
+            subject.nudge = (side ? step : -step) / length;
+            fill(&subject);
+            ends[side] = weighted_loss(&subject);
+        }
+        double measured = (ends[1] - ends[0]) / (2 * step);
+        if (!(fabs(measured - slope / length) < 2e-3 * steepest)) stop_test("%s: the slope is %g, not %g", param->name, measured, slope / length);
+    }
+    subject_close(&subject);
+}
+
+static void the_thread_count_changes_no_bit(void **state) {
+    static const ModelConfig config = {.layers = 1, .heads = 2, .width = 100, .mlp_width = 300, .context = 101, .vocab = 9000, .norm_epsilon = 1e-5};
+    static const int threads[] = {1, 2, 7};
+    Subject subjects[COUNT_OF(threads)];
+    for (int i = 0; i < COUNT_OF(threads); i++) {
+        subject_open(&subjects[i], open_device_under_test(threads[i]), &config, MODEL_TRAINS, 4, 4 * config.context);
+        model_accumulate(subjects[i].model, &subjects[i].batch, subjects[i].losses);
+        for (int64_t p = 0; i && p < subjects[0].model->params.count; p++) {
+            fetch_gradient(&subjects[0], p, subjects[0].values);
+            fetch_gradient(&subjects[i], p, subjects[i].values);
+            assert_memory_equal(subjects[0].values, subjects[i].values, (size_t)subjects[0].model->params.items[p].count * sizeof(float));
+        }
+        if (i) assert_memory_equal(subjects[0].losses, subjects[i].losses, (size_t)(4 * config.context) * sizeof(float));
+    }
+    for (int i = 0; i < COUNT_OF(threads); i++) {
+        Device *own = subjects[i].model->device;
+        subject_close(&subjects[i]);
+        device_close(own);
+    }
+}
+
+static void decoding_through_the_cache_gives_the_losses_of_a_whole_pass(void **state) {
+    static const int64_t pieces[] = {1, 1, 19, 1, 3, 14, 1}; /* 19 and 14 are more than one pass holds */
+    Subject whole, cached;
+    Error err;
+    subject_open(&whole, device, &SMALL, MODEL_SCORES, 1, SMALL.context);
+    subject_open(&cached, device, &SMALL, MODEL_DECODES, 1, 8);
+    for (int64_t i = 0; i < SMALL.context; i++) whole.batch.weights[i] = 1;
+    weighted_loss(&whole);
+    for (int64_t i = 0, past = 0; i < COUNT_OF(pieces); past += pieces[i++]) {
+        float *logits = cached.values;
+        model_decode(cached.model, whole.batch.ids + past, pieces[i], past, logits);
+        assert_ok(model_wait(cached.model, &err), err);
+        double sum = 0;
+        for (int64_t id = 0; id < SMALL.vocab; id++) sum += expf(logits[id]);
+        int64_t last = past + pieces[i] - 1;
+        assert_near(log(sum) - logits[whole.batch.targets[last]], whole.losses[last], 1e-5);
+    }
+    subject_close(&whole);
+    subject_close(&cached);
+}
+
+static const struct CMUnitTest TESTS[] = {
+    cmocka_unit_test(every_tensors_gradient_passes_finite_differences),
+    cmocka_unit_test(the_thread_count_changes_no_bit),
+    cmocka_unit_test(decoding_through_the_cache_gives_the_losses_of_a_whole_pass),
+};
+
+const TestList MODEL_TESTS = {TESTS, COUNT_OF(TESTS)};

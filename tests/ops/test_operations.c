@@ -1,0 +1,309 @@
+/* Every operation against the reference. The sizes fall on and beside the edges of vectors, tiles, blocks and chunks. */
+#include "tests/ops/harness.h"
+#include "tests/ops/reference.h"
+
+static const double TOLERANCE = 1e-5;
+
+static Extent extent_of(int64_t tokens, int64_t width, int64_t other) {
+    return (Extent){.tokens = tokens, .length = tokens, .width = width, .heads = 1, .mlp_width = other, .vocab = other, .backward = true};
+}
+
+static void embedding_sums_two_rows_and_scatters_their_gradient(void **state) {
+    static const int64_t cases[][4] = {{1, 1, 1, 0}, {3, 7, 5, 0}, {2, 33, 64, 0}, {1, 5, 67, 9}, {5, 20, 200, 0}};
+    for (int c = 0; c < COUNT_OF(cases); c++) {
+        const int64_t rows = cases[c][0], length = cases[c][1], width = cases[c][2], first = cases[c][3], vocab = 11;
+        describe_case("%ld x %ld, width %ld", rows, length, width);
+        int32_t ids[100];
+        Array tokens = random_array(vocab * width, 1), positions = random_array((first + length) * width, 1);
+        Array d_tokens = random_array(tokens.count, 1), d_positions = random_array(positions.count, 1);
+        Array out = output_array(rows * length * width), d_out = random_array(out.count, 1);
+        Embed op = {out.on_device, random_ids(ids, rows * length, vocab), tokens.on_device, positions.on_device, rows, length, width, first};
+        provide_workspace((Extent){rows * length, length, width, 1, width, vocab, true});
+        device->ops->embed(device, &op);
+        device->ops->embed_backward(device, &op, &(EmbedGrad){d_tokens.on_device, d_positions.on_device, d_out.on_device});
+        for (int64_t i = 0; i < out.count; i++) {
+            int64_t token = ids[i / width] * width + i % width, position = first * width + i % (length * width);
+            out.host[i] = tokens.host[token] + positions.host[position];
+            d_tokens.host[token] += d_out.host[i];
+            d_positions.host[position] += d_out.host[i];
+        }
+        assert_matches(out, TOLERANCE);
+        assert_matches(d_tokens, TOLERANCE);
+        assert_matches(d_positions, TOLERANCE);
+        end_case();
+    }
+}
+
+typedef enum { NO_BRANCH, BRANCH, BRANCH_IN_PLACE } NormForm;
+
+static void check_norm(int64_t tokens, int64_t width, NormForm form) {
+    describe_case("%ld tokens, width %ld, form %d", tokens, width, form);
+    const int64_t count = tokens * width;
+    Array in = random_array(count, 1), branch = random_array(count, 1), weight = random_array(width, 1), bias = random_array(width, 1);
+    for (int64_t i = 0; i < count; i++) in.host[i] += 5; /* a mean that a one-pass variance would feel */
+    upload(in);
+    Array sum = form == BRANCH ? output_array(count) : in, out = output_array(count), d_out = random_array(count, 1);
+    Array d_sum = random_array(count, 1), d_weight = random_array(width, 1), d_bias = random_array(width, 1);
+    Norm op = {out.on_device, form ? sum.on_device : NULL, output_array(2 * tokens).on_device, in.on_device,
+               form ? branch.on_device : NULL, weight.on_device, bias.on_device, tokens, width, 1e-2F};
+    provide_workspace(extent_of(tokens, width, width));
+    device->ops->norm(device, &op);
+    device->ops->norm_backward(device, &op, &(NormGrad){d_sum.on_device, d_weight.on_device, d_bias.on_device, d_out.on_device});
+
+    for (int64_t i = 0; form && i < count; i++) sum.host[i] = in.host[i] + branch.host[i];
+    reference_norm(out.host, sum.host, weight.host, bias.host, tokens, width, op.epsilon);
+    reference_norm_backward(d_sum.host, d_weight.host, d_bias.host, d_out.host, sum.host, weight.host, tokens, width, op.epsilon);
+    assert_matches(sum, TOLERANCE);
+    assert_matches(out, TOLERANCE);
+    assert_matches(d_sum, TOLERANCE);
+    assert_matches(d_weight, TOLERANCE);
+    assert_matches(d_bias, TOLERANCE);
+    end_case();
+}
+
+static void norm_matches_with_and_without_a_residual_branch(void **state) {
+    static const int64_t cases[][2] = {{1, 1}, {2, 3}, {5, 16}, {33, 65}, {70, 129}, {3, 768}};
+    for (int c = 0; c < COUNT_OF(cases); c++) {
+        for (NormForm form = NO_BRANCH; form <= BRANCH_IN_PLACE; form++) check_norm(cases[c][0], cases[c][1], form);
+    }
+}
+
+/* `fused` adds the bias, this layer's GELU, and the derivative of the GELU before it. */
+static void check_linear(LinearShape shape, bool fused) {
+    describe_case("%ld tokens, %ld to %ld%s", shape.tokens, shape.inputs, shape.outputs, fused ? ", fused" : "");
+    Array in = random_array(shape.tokens * shape.inputs, 1), bias = random_array(shape.outputs, 1);
+    Array weight = random_array(shape.outputs * shape.inputs, 2 / sqrt((double)shape.inputs));
+    Array out = output_array(shape.tokens * shape.outputs), before = output_array(out.count), d_out = random_array(out.count, 1);
+    Array d_in = output_array(in.count), d_weight = random_array(weight.count, 1), d_bias = random_array(bias.count, 1);
+    Array source_before = random_array(in.count, 3);
+    Linear source = {.before = source_before.on_device, .activation = ACTIVATION_GELU_TANH};
+    Linear op = {out.on_device, NULL, in.on_device, weight.on_device, NULL, shape.tokens, shape.inputs, shape.outputs, ACTIVATION_NONE};
+    LinearGrad grad = {d_in.on_device, d_weight.on_device, NULL, d_out.on_device, NULL};
+    if (fused) {
+        op.before = before.on_device, op.bias = bias.on_device, op.activation = ACTIVATION_GELU_TANH;
+        grad.d_bias = d_bias.on_device, grad.source = &source;
+    }
+    provide_workspace(extent_of(shape.tokens, shape.inputs, shape.outputs));
+    device->ops->linear(device, &op);
+    device->ops->linear_backward(device, &op, &grad);
+
+    reference_linear(before.host, in.host, weight.host, fused ? bias.host : NULL, shape);
+    reference_linear_backward(d_in.host, d_weight.host, fused ? d_bias.host : NULL, d_out.host, in.host, weight.host, shape);
+    for (int64_t i = 0; i < out.count; i++) out.host[i] = fused ? reference_gelu(before.host[i]) : before.host[i];
+    for (int64_t i = 0; fused && i < in.count; i++) d_in.host[i] *= reference_gelu_slope(source_before.host[i]);
+    if (fused) assert_matches(before, TOLERANCE);
+    assert_matches(out, TOLERANCE);
+    assert_matches(d_in, TOLERANCE);
+    assert_matches(d_weight, TOLERANCE);
+    assert_matches(d_bias, TOLERANCE);
+    end_case();
+}
+
+static void linear_matches_plain_and_with_bias_and_gelu(void **state) {
+    static const LinearShape cases[] = {{1, 1, 1},    {1, 67, 131},   {4, 33, 5},     {5, 3, 17},    {12, 32, 32}, {23, 31, 33},
+                                        {49, 257, 47}, {97, 50, 259}, {530, 21, 101}, {13, 790, 300}, {96, 128, 384}};
+    for (int c = 0; c < COUNT_OF(cases); c++) {
+        check_linear(cases[c], false);
+        check_linear(cases[c], true);
+    }
+}
+
+static void gelu_holds_from_far_below_zero_to_far_above(void **state) {
+    static const double inputs[] = {-1e6, -200, -11, -5, -1e-3, 0, 1e-3, 0.5, 3, 11, 200, 1e6};
+    for (int c = 0; c < COUNT_OF(inputs); c++) {
+        describe_case("GELU(%g)", inputs[c]);
+        Array in = random_array(1, 1), one = random_array(1, 1), out = output_array(1), d_in = output_array(1);
+        in.host[0] = inputs[c], one.host[0] = 1;
+        upload(in), upload(one);
+        Linear op = {out.on_device, NULL, in.on_device, one.on_device, NULL, 1, 1, 1, ACTIVATION_GELU_TANH};
+        Linear source = {.before = in.on_device, .activation = ACTIVATION_GELU_TANH};
+        provide_workspace(extent_of(1, 1, 1));
+        device->ops->linear(device, &op);
+        device->ops->linear_backward(device, &op, &(LinearGrad){d_in.on_device, random_array(1, 1).on_device, NULL, one.on_device, &source});
+        out.host[0] = reference_gelu(in.host[0]);
+        d_in.host[0] = reference_gelu_slope(in.host[0]);
+        assert_matches(out, TOLERANCE);
+        assert_matches(d_in, TOLERANCE);
+        end_case();
+    }
+}
+
+static Attention attention_of(AttentionShape shape, Array out, Array log_sums, Array qkv) {
+    const int64_t width = shape.heads * shape.head_size;
+    describe_case("%ld x %ld, %ld heads of %ld", shape.rows, shape.length, shape.heads, shape.head_size);
+    provide_workspace((Extent){shape.rows * shape.length, shape.length, width, shape.heads, width, 1, true});
+    return (Attention){out.on_device, log_sums.on_device, qkv.on_device, shape.rows, shape.length, shape.heads, shape.head_size, (float)shape.scale};
+}
+
+static void attention_matches_across_many_tiles(void **state) {
+    static const AttentionShape cases[] = {{1, 1, 1, 1, 1},       {2, 5, 3, 3, 0.5},      {1, 32, 2, 32, 0.125}, {2, 33, 2, 17, 0.25},
+                                           {1, 97, 1, 80, 0.125}, {2, 200, 2, 8, 0.375}, {1, 64, 1, 300, 0.0625}, {1, 1024, 1, 64, 0.125}};
+    for (int c = 0; c < COUNT_OF(cases); c++) {
+        const AttentionShape shape = cases[c];
+        Array out = output_array(shape.rows * shape.length * shape.heads * shape.head_size), d_out = random_array(out.count, 1);
+        Array qkv = random_array(3 * out.count, 1.3), d_qkv = output_array(qkv.count), log_sums = output_array(out.count / shape.head_size);
+        Attention op = attention_of(shape, out, log_sums, qkv);
+        device->ops->attention(device, &op);
+        device->ops->attention_backward(device, &op, &(AttentionGrad){d_qkv.on_device, d_out.on_device});
+        reference_attention(out.host, log_sums.host, d_qkv.host, d_out.host, qkv.host, shape);
+        assert_matches(out, TOLERANCE);
+        assert_matches(log_sums, TOLERANCE);
+        assert_matches(d_qkv, TOLERANCE);
+        end_case();
+    }
+}
+
+static void attention_survives_scores_whose_exponentials_overflow(void **state) {
+    const AttentionShape shape = {1, 130, 1, 16, 1};
+    Array out = output_array(130L * 16), qkv = random_array(3 * out.count, 4), log_sums = output_array(130);
+    Attention op = attention_of(shape, out, log_sums, qkv);
+    device->ops->attention(device, &op);
+    reference_attention(out.host, log_sums.host, NULL, NULL, qkv.host, shape);
+    assert_true(log_sums.host[129] > 89);
+    assert_matches(out, 10 * TOLERANCE); /* a score of 300 is itself rounded by 3e-5 */
+    assert_matches(log_sums, TOLERANCE);
+    end_case();
+}
+
+static void cached_attention_in_pieces_equals_attention_on_the_whole(void **state) {
+    static const int64_t pieces[] = {1, 1, 3, 40, 1, 5, 70, 4, 1, 97, 1, 1};
+    static const AttentionShape cases[] = {{1, 225, 3, 5, 0.5}, {1, 225, 2, 64, 0.125}};
+    for (int c = 0; c < COUNT_OF(cases); c++) {
+        const AttentionShape shape = cases[c];
+        const int64_t width = shape.heads * shape.head_size;
+        Array out = output_array(shape.length * width), qkv = random_array(3 * out.count, 1.3), log_sums = output_array(shape.length * shape.heads);
+        Attention op = attention_of(shape, out, log_sums, qkv);
+        KeyValueCache cache = {output_array(2 * out.count).on_device, shape.length, 0};
+        for (int i = 0; i < COUNT_OF(pieces); cache.past += pieces[i++]) {
+            op.length = pieces[i];
+            op.qkv = (char *)qkv.on_device + (size_t)(cache.past * 3 * width) * device->real_size;
+            op.out = (char *)out.on_device + (size_t)(cache.past * width) * device->real_size;
+            device->ops->attention_cached(device, &op, &cache);
+        }
+        reference_attention(out.host, log_sums.host, NULL, NULL, qkv.host, shape);
+        assert_matches(out, TOLERANCE);
+        end_case();
+    }
+}
+
+/* Every `skip`th token has no weight. */
+static void check_head(LinearShape shape, double logit_size, int64_t skip) {
+    const int64_t tokens = shape.tokens, width = shape.inputs, vocab = shape.outputs;
+    describe_case("%ld tokens, width %ld, %ld ids", tokens, width, vocab);
+    int32_t targets[1000];
+    Array in = random_array(tokens * width, 1), weights = random_array(tokens, 1);
+    Array table = random_array(round_up(vocab, VOCAB_MULTIPLE) * width, logit_size / sqrt((double)width));
+    for (int64_t i = vocab * width; i < table.count; i++) table.host[i] = 0;
+    for (int64_t t = skip - 1; t < tokens; t += skip) weights.host[t] = 0;
+    upload(table), upload(weights);
+    Array logits = output_array(tokens * vocab), losses = output_array(tokens), losses_alone = output_array(tokens);
+    Array d_in = output_array(in.count), d_table = random_array(table.count, 1);
+    Head op = {in.on_device, table.on_device, tokens, width, vocab};
+    HeadLoss loss = {losses.on_device, random_ids(targets, tokens, vocab), weights.on_device, d_in.on_device, d_table.on_device};
+    provide_workspace(extent_of(tokens, width, vocab));
+    device->ops->head_loss(device, &op, &loss);
+    provide_workspace((Extent){tokens, tokens, width, 1, width, vocab, false});
+    device->ops->head_loss(device, &op, &(HeadLoss){losses_alone.on_device, loss.targets, loss.weights, NULL, NULL});
+    device->ops->head_logits(device, &op, logits.on_device);
+
+    reference_linear(logits.host, in.host, table.host, NULL, shape);
+    assert_matches(logits, TOLERANCE);
+    for (int64_t t = 0; t < tokens; t++) {
+        double value = reference_cross_entropy(logits.host + t * vocab, vocab, targets[t], weights.host[t]);
+        losses.host[t] = losses_alone.host[t] = weights.host[t] == 0 ? 0 : value;
+    }
+    reference_linear_backward(d_in.host, d_table.host, NULL, logits.host, in.host, table.host, shape);
+    assert_matches(losses, TOLERANCE);
+    assert_matches(losses_alone, TOLERANCE);
+    assert_matches(d_in, TOLERANCE);
+    assert_matches(d_table, TOLERANCE);
+    end_case();
+}
+
+static void head_gives_logits_losses_and_gradients_without_the_padding(void **state) {
+    check_head((LinearShape){1, 1, 1}, 1, 9);
+    check_head((LinearShape){3, 5, 7}, 1, 2);
+    check_head((LinearShape){17, 300, 241}, 2, 5);
+    check_head((LinearShape){256, 16, 480}, 2, 999);
+    check_head((LinearShape){700, 9, 515}, 2, 7);
+    check_head((LinearShape){19, 12, 50257}, 3, 4);
+}
+
+static void head_survives_logits_whose_exponentials_overflow(void **state) { check_head((LinearShape){20, 8, 1000}, 30, 99); }
+
+static void head_with_no_weighted_token_gives_zeros(void **state) { check_head((LinearShape){40, 8, 300}, 1, 1); }
+
+static void sum_of_squares_matches(void **state) {
+    static const int64_t counts[] = {1, 7, 1025, 300001};
+    for (int c = 0; c < COUNT_OF(counts); c++) {
+        Error err;
+        Array values = random_array(counts[c], 3), sum = output_array(2);
+        double found, expected = 0;
+        provide_workspace(extent_of(1, 1, 1));
+        device->ops->sum_squares(device, sum.on_device, values.on_device, values.count);
+        device->ops->download(device, &found, sum.on_device, sizeof found);
+        assert_ok(device->ops->wait(device, &err), err);
+        for (int64_t i = 0; i < values.count; i++) expected += values.host[i] * values.host[i];
+        assert_near(found, expected, 1e-6 * expected);
+        end_case();
+    }
+}
+
+static void check_adamw(double norm, double clip, int64_t update) {
+    static const AdamSpan spans[] = {{0, 3, 0.5F}, {128, 70001, 0}, {70144, 131, 0.25F}};
+    describe_case("norm %g, clip %g, update %ld", norm, clip, update);
+    const int64_t count = 70400;
+    Array weights = random_array(count, 1), working = random_array(count, 1), gradients = random_array(count, 1);
+    Array m = random_array(count, 0.1), v = random_array(count, 0.1), squares = output_array(2);
+    for (int64_t i = 0; i < count; i++) v.host[i] = fabs(v.host[i]);
+    upload(v);
+    device->ops->upload(device, squares.on_device, &(double){norm * norm}, sizeof(double));
+    provide_workspace(extent_of(1, 1, 1));
+    AdamW op = {weights.on_device, gradients.on_device, m.on_device, v.on_device, working.on_device, squares.on_device, spans, COUNT_OF(spans), update, 0.1, 0.9, 0.95, 1e-3, clip};
+    device->ops->adamw(device, &op);
+
+    const double shrink = clip > 0 && norm > clip ? clip / norm : 1;
+    for (const AdamSpan *span = spans; span < spans + COUNT_OF(spans); span++) {
+        AdamRules rules = {op.lr, op.beta1, op.beta2, op.epsilon, span->weight_decay, update};
+        for (int64_t i = span->offset; i < span->offset + span->count; i++) {
+            if (isfinite(norm)) reference_adamw(&weights.host[i], &m.host[i], &v.host[i], gradients.host[i] * shrink, rules);
+            if (isfinite(norm)) working.host[i] = weights.host[i];
+            gradients.host[i] = 0;
+        }
+    }
+    assert_matches(weights, TOLERANCE);
+    assert_matches(working, TOLERANCE);
+    assert_matches(m, TOLERANCE);
+    assert_matches(v, TOLERANCE);
+    assert_matches(gradients, 0);
+    end_case();
+}
+
+static void adamw_clips_decays_by_span_and_clears_the_gradients(void **state) {
+    check_adamw(0.5, 1, 1);
+    check_adamw(4, 1, 2);
+    check_adamw(4, 0, 1000);
+}
+
+static void adamw_keeps_a_non_finite_gradient_from_the_weights(void **state) {
+    check_adamw(NAN, 1, 3);
+    check_adamw(INFINITY, 0, 3);
+}
+
+static const struct CMUnitTest TESTS[] = {
+    cmocka_unit_test(embedding_sums_two_rows_and_scatters_their_gradient),
+    cmocka_unit_test(norm_matches_with_and_without_a_residual_branch),
+    cmocka_unit_test(linear_matches_plain_and_with_bias_and_gelu),
+    cmocka_unit_test(gelu_holds_from_far_below_zero_to_far_above),
+    cmocka_unit_test(attention_matches_across_many_tiles),
+    cmocka_unit_test(attention_survives_scores_whose_exponentials_overflow),
+    cmocka_unit_test(cached_attention_in_pieces_equals_attention_on_the_whole),
+    cmocka_unit_test(head_gives_logits_losses_and_gradients_without_the_padding),
+    cmocka_unit_test(head_survives_logits_whose_exponentials_overflow),
+    cmocka_unit_test(head_with_no_weighted_token_gives_zeros),
+    cmocka_unit_test(sum_of_squares_matches),
+    cmocka_unit_test(adamw_clips_decays_by_span_and_clears_the_gradients),
+    cmocka_unit_test(adamw_keeps_a_non_finite_gradient_from_the_weights),
+};
+
+const TestList OPERATION_TESTS = {TESTS, COUNT_OF(TESTS)};
