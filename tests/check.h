@@ -16,16 +16,25 @@
 #include <cmocka.h>
 
 /* Ends the test. cmocka never returns from a failure, and the abort tells analysers so. */
-#define stop_test(...) do { fail_msg(__VA_ARGS__); abort(); } while (0)
-
-#define assert_ok(call, err) do { if (!(call)) stop_test("%s", (err).message); } while (0)
-
-#define assert_refused(call, err, part) do { \
-        if (call) stop_test("%s succeeded", #call); \
-        if (!strstr((err).message, part)) stop_test("'%s' lacks '%s'", (err).message, part); \
+#define stop_test(...)                                                                                                 \
+    do {                                                                                                               \
+        fail_msg(__VA_ARGS__);                                                                                         \
+        abort();                                                                                                       \
     } while (0)
 
-#define assert_near(found, expected, tolerance) do { \
-        double found_ = (found), expected_ = (expected); \
-        if (!(fabs(found_ - expected_) <= (tolerance))) stop_test("%s is %.9g, not %.9g", #found, found_, expected_); \
+#define assert_ok(call, err)                                                                                           \
+    do {                                                                                                               \
+        if (!(call)) stop_test("%s", (err).message);                                                                   \
+    } while (0)
+
+#define assert_refused(call, err, part)                                                                                \
+    do {                                                                                                               \
+        if (call) stop_test("%s succeeded", #call);                                                                    \
+        if (!strstr((err).message, part)) stop_test("'%s' lacks '%s'", (err).message, part);                           \
+    } while (0)
+
+#define assert_near(found, expected, tolerance)                                                                        \
+    do {                                                                                                               \
+        double found_ = (found), expected_ = (expected);                                                               \
+        if (!(fabs(found_ - expected_) <= (tolerance))) stop_test("%s is %.9g, not %.9g", #found, found_, expected_);  \
     } while (0)

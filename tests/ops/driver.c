@@ -14,7 +14,8 @@ static CpuInstructionSet instruction_set;
 Device *open_device_under_test(int threads) {
     Error err;
     DeviceRequest request = {.threads = threads};
-    Device *opened = module ? device_open_module(module, &request, &err) : cpu_open_with(&instruction_set, &request, &err);
+    Device *opened =
+        module ? device_open_module(module, &request, &err) : cpu_open_with(&instruction_set, &request, &err);
     if (opened) return opened;
     fprintf(stderr, "ops-driver: %s\n", err.message);
     exit(EXIT_FAILURE);
@@ -23,8 +24,9 @@ Device *open_device_under_test(int threads) {
 static int run_all(void) {
     device = open_device_under_test(3);
     printf("%s\n", device->description);
-    int failures = _cmocka_run_group_tests("operations", OPERATION_TESTS.tests, (size_t)OPERATION_TESTS.count, NULL, NULL) +
-                   _cmocka_run_group_tests("model", MODEL_TESTS.tests, (size_t)MODEL_TESTS.count, NULL, NULL);
+    int failures =
+        _cmocka_run_group_tests("operations", OPERATION_TESTS.tests, (size_t)OPERATION_TESTS.count, NULL, NULL) +
+        _cmocka_run_group_tests("model", MODEL_TESTS.tests, (size_t)MODEL_TESTS.count, NULL, NULL);
     device_close(device);
     return failures;
 }

@@ -66,7 +66,9 @@ const int32_t *random_ids(int32_t *ids, int64_t count, int64_t limit) {
     return array.on_device;
 }
 
-void provide_workspace(Extent extent) { device->workspace = poisoned(device->ops->workspace_bytes(device, &extent), 0).on_device; }
+void provide_workspace(Extent extent) {
+    device->workspace = poisoned(device->ops->workspace_bytes(device, &extent), 0).on_device;
+}
 
 void assert_matches_named(Array array, double tolerance, const char *name) {
     float *found = host_memory((size_t)array.count * sizeof *found);

@@ -11,7 +11,8 @@ static void moments(const double *x, int64_t width, double epsilon, double *mean
     *deviation = sqrt(squares / (double)width + epsilon);
 }
 
-void reference_norm(double *out, const double *x, const double *weight, const double *bias, int64_t tokens, int64_t width, double epsilon) {
+void reference_norm(double *out, const double *x, const double *weight, const double *bias, int64_t tokens,
+                    int64_t width, double epsilon) {
     for (int64_t t = 0; t < tokens; t++, x += width, out += width) {
         double mean, deviation;
         moments(x, width, epsilon, &mean, &deviation);
@@ -20,7 +21,8 @@ void reference_norm(double *out, const double *x, const double *weight, const do
 }
 
 /* Through the whole Jacobian, not the two sums that a kernel reduces it to. */
-void reference_norm_backward(double *d_x, double *d_weight, double *d_bias, const double *d_out, const double *x, const double *weight, int64_t tokens, int64_t width, double epsilon) {
+void reference_norm_backward(double *d_x, double *d_weight, double *d_bias, const double *d_out, const double *x,
+                             const double *weight, int64_t tokens, int64_t width, double epsilon) {
     for (int64_t t = 0; t < tokens; t++, x += width, d_x += width, d_out += width) {
         double mean, deviation;
         moments(x, width, epsilon, &mean, &deviation);
@@ -50,7 +52,8 @@ void reference_linear(double *out, const double *in, const double *weight, const
     }
 }
 
-void reference_linear_backward(double *d_in, double *d_weight, double *d_bias, const double *d_out, const double *in, const double *weight, LinearShape shape) {
+void reference_linear_backward(double *d_in, double *d_weight, double *d_bias, const double *d_out, const double *in,
+                               const double *weight, LinearShape shape) {
     for (int64_t t = 0; t < shape.tokens; t++) {
         for (int64_t o = 0; o < shape.outputs; o++) {
             double d = d_out[t * shape.outputs + o];
@@ -78,11 +81,13 @@ static double dot(const double *a, const double *b, int64_t count) {
     return sum;
 }
 
-void reference_attention(double *out, double *log_sums, double *d_qkv, const double *d_out, const double *qkv, AttentionShape shape) {
+void reference_attention(double *out, double *log_sums, double *d_qkv, const double *d_out, const double *qkv,
+                         AttentionShape shape) {
     const int64_t size = shape.head_size, width = shape.heads * size;
     double *p = calloc((size_t)shape.length, sizeof *p);
     for (int64_t at = 0; at < shape.rows * shape.heads * shape.length; at++) {
-        const int64_t t = at % shape.length, head = at / shape.length % shape.heads, row = at / shape.length / shape.heads;
+        const int64_t t = at % shape.length, head = at / shape.length % shape.heads,
+                      row = at / shape.length / shape.heads;
         const int64_t start = row * shape.length * 3 * width + head * size, q = start + t * 3 * width;
         const int64_t o = (row * shape.length + t) * width + head * size;
         for (int64_t s = 0; s <= t; s++) p[s] = shape.scale * dot(qkv + q, qkv + start + (3 * s + 1) * width, size);
@@ -113,6 +118,7 @@ double reference_cross_entropy(double *logits, int64_t vocab, int32_t target, do
 void reference_adamw(double *weight, double *m, double *v, double gradient, AdamRules rules) {
     *m = rules.beta1 * *m + (1 - rules.beta1) * gradient;
     *v = rules.beta2 * *v + (1 - rules.beta2) * gradient * gradient;
-    double m_hat = *m / (1 - pow(rules.beta1, (double)rules.update)), v_hat = *v / (1 - pow(rules.beta2, (double)rules.update));
+    double m_hat = *m / (1 - pow(rules.beta1, (double)rules.update)),
+           v_hat = *v / (1 - pow(rules.beta2, (double)rules.update));
     *weight -= rules.lr * (m_hat / (sqrt(v_hat) + rules.epsilon) + rules.weight_decay * *weight);
 }

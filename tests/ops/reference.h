@@ -4,8 +4,10 @@
 
 #include <stdint.h>
 
-void reference_norm(double *out, const double *x, const double *weight, const double *bias, int64_t tokens, int64_t width, double epsilon);
-void reference_norm_backward(double *d_x, double *d_weight, double *d_bias, const double *d_out, const double *x, const double *weight, int64_t tokens, int64_t width, double epsilon);
+void reference_norm(double *out, const double *x, const double *weight, const double *bias, int64_t tokens,
+                    int64_t width, double epsilon);
+void reference_norm_backward(double *d_x, double *d_weight, double *d_bias, const double *d_out, const double *x,
+                             const double *weight, int64_t tokens, int64_t width, double epsilon);
 
 double reference_gelu(double x);
 double reference_gelu_slope(double x);
@@ -16,7 +18,8 @@ typedef struct {
 
 /* `bias` and `d_bias` may be NULL. */
 void reference_linear(double *out, const double *in, const double *weight, const double *bias, LinearShape shape);
-void reference_linear_backward(double *d_in, double *d_weight, double *d_bias, const double *d_out, const double *in, const double *weight, LinearShape shape);
+void reference_linear_backward(double *d_in, double *d_weight, double *d_bias, const double *d_out, const double *in,
+                               const double *weight, LinearShape shape);
 
 typedef struct {
     int64_t rows, length, heads, head_size;
@@ -24,7 +27,8 @@ typedef struct {
 } AttentionShape;
 
 /* With `d_out`, gives `d_qkv` too. */
-void reference_attention(double *out, double *log_sums, double *d_qkv, const double *d_out, const double *qkv, AttentionShape shape);
+void reference_attention(double *out, double *log_sums, double *d_qkv, const double *d_out, const double *qkv,
+                         AttentionShape shape);
 
 /* Replaces one token's logits by the gradient of weight * loss, and returns the loss. */
 double reference_cross_entropy(double *logits, int64_t vocab, int32_t target, double weight);

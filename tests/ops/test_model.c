@@ -4,7 +4,8 @@
 #include "model/model.h"
 #include "tests/ops/harness.h"
 
-static const ModelConfig SMALL = {.layers = 2, .heads = 3, .width = 21, .mlp_width = 50, .context = 40, .vocab = 37, .norm_epsilon = 1e-5};
+static const ModelConfig SMALL = {
+    .layers = 2, .heads = 3, .width = 21, .mlp_width = 50, .context = 40, .vocab = 37, .norm_epsilon = 1e-5};
 
 typedef struct {
     Model *model;
@@ -30,7 +31,8 @@ static void fill(Subject *subject) {
     assert_ok(model_fill(subject->model, subject->model->weights, lively_weights, subject, &err), err);
 }
 
-static void subject_open(Subject *subject, Device *on, const ModelConfig *config, ModelRole role, int64_t rows, int64_t tokens) {
+static void subject_open(Subject *subject, Device *on, const ModelConfig *config, ModelRole role, int64_t rows,
+                         int64_t tokens) {
     Error err;
     *subject = (Subject){.model = model_new(config, (ModelUse){role, tokens, config->context}, on, &err)};
     assert_ok(subject->model, err);
@@ -62,13 +64,16 @@ static double weighted_loss(Subject *subject) {
     model_score(subject->model, &subject->batch, subject->losses);
     assert_ok(model_wait(subject->model, &err), err);
     double sum = 0;
-    for (int64_t i = 0; i < subject->batch.rows * subject->batch.length; i++) sum += (double)subject->losses[i] * subject->batch.weights[i];
+    for (int64_t i = 0; i < subject->batch.rows * subject->batch.length; i++)
+        sum += (double)subject->losses[i] * subject->batch.weights[i];
     return sum;
 }
 
 static void fetch_gradient(const Subject *subject, int64_t index, float *values) {
     Error err;
-    assert_ok(model_fetch(subject->model, subject->model->gradients, &subject->model->params.items[index], values, &err), err);
+    assert_ok(
+        model_fetch(subject->model, subject->model->gradients, &subject->model->params.items[index], values, &err),
+        err);
 }
 
 /* Along the gradient itself, where the slope is steepest, and along a random direction. */
@@ -80,7 +85,8 @@ static void every_tensors_gradient_passes_finite_differences(void **state) {
     for (int64_t trial = 0; trial < 2 * subject.model->params.count; trial++) {
         const Param *param = subject.nudged = &subject.model->params.items[trial / 2];
         fetch_gradient(&subject, trial / 2, gradient);
-        trial % 2 ? random_normals(99, 1, subject.values, param->count) : fetch_gradient(&subject, trial / 2, subject.values);
+        trial % 2 ? random_normals(99, 1, subject.values, param->count)
+                  : fetch_gradient(&subject, trial / 2, subject.values);
         double length = 0, slope = 0, steepest = 0, ends[2];
         for (int64_t i = 0; i < param->count; i++) {
             length = hypot(length, subject.values[i]);
@@ -94,13 +100,15 @@ static void every_tensors_gradient_passes_finite_differences(void **state) {
             ends[side] = weighted_loss(&subject);
         }
         double measured = (ends[1] - ends[0]) / (2 * step);
-        if (!(fabs(measured - slope / length) < 2e-3 * steepest)) stop_test("%s: the slope is %g, not %g", param->name, measured, slope / length);
+        if (!(fabs(measured - slope / length) < 2e-3 * steepest))
+            stop_test("%s: the slope is %g, not %g", param->name, measured, slope / length);
     }
     subject_close(&subject);
 }
 
 static void the_thread_count_changes_no_bit(void **state) {
-    static const ModelConfig config = {.layers = 1, .heads = 2, .width = 100, .mlp_width = 300, .context = 101, .vocab = 9000, .norm_epsilon = 1e-5};
+    static const ModelConfig config = {
+        .layers = 1, .heads = 2, .width = 100, .mlp_width = 300, .context = 101, .vocab = 9000, .norm_epsilon = 1e-5};
     static const int threads[] = {1, 2, 7};
     Subject subjects[COUNT_OF(threads)];
     for (int i = 0; i < COUNT_OF(threads); i++) {
@@ -109,9 +117,11 @@ static void the_thread_count_changes_no_bit(void **state) {
         for (int64_t p = 0; i && p < subjects[0].model->params.count; p++) {
             fetch_gradient(&subjects[0], p, subjects[0].values);
             fetch_gradient(&subjects[i], p, subjects[i].values);
-            assert_memory_equal(subjects[0].values, subjects[i].values, (size_t)subjects[0].model->params.items[p].count * sizeof(float));
+            assert_memory_equal(subjects[0].values, subjects[i].values,
+                                (size_t)subjects[0].model->params.items[p].count * sizeof(float));
         }
-        if (i) assert_memory_equal(subjects[0].losses, subjects[i].losses, (size_t)(4 * config.context) * sizeof(float));
+        if (i)
+            assert_memory_equal(subjects[0].losses, subjects[i].losses, (size_t)(4 * config.context) * sizeof(float));
     }
     for (int i = 0; i < COUNT_OF(threads); i++) {
         Device *own = subjects[i].model->device;

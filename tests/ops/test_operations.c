@@ -1,11 +1,18 @@
-/* Every operation against the reference. The sizes fall on and beside the edges of vectors, tiles, blocks and chunks. */
+/* Every operation against the reference. The sizes fall on and beside the edges of vectors, tiles, blocks and chunks.
+ */
 #include "tests/ops/harness.h"
 #include "tests/ops/reference.h"
 
 static const double TOLERANCE = 1e-5;
 
 static Extent extent_of(int64_t tokens, int64_t width, int64_t other) {
-    return (Extent){.tokens = tokens, .length = tokens, .width = width, .heads = 1, .mlp_width = other, .vocab = other, .backward = true};
+    return (Extent){.tokens = tokens,
+                    .length = tokens,
+                    .width = width,
+                    .heads = 1,
+                    .mlp_width = other,
+                    .vocab = other,
+                    .backward = true};
 }
 
 static void embedding_sums_two_rows_and_scatters_their_gradient(void **state) {
@@ -17,10 +24,18 @@ static void embedding_sums_two_rows_and_scatters_their_gradient(void **state) {
         Array tokens = random_array(vocab * width, 1), positions = random_array((first + length) * width, 1);
         Array d_tokens = random_array(tokens.count, 1), d_positions = random_array(positions.count, 1);
         Array out = output_array(rows * length * width), d_out = random_array(out.count, 1);
-        Embed op = {out.on_device, random_ids(ids, rows * length, vocab), tokens.on_device, positions.on_device, rows, length, width, first};
+        Embed op = {out.on_device,
+                    random_ids(ids, rows * length, vocab),
+                    tokens.on_device,
+                    positions.on_device,
+                    rows,
+                    length,
+                    width,
+                    first};
         provide_workspace((Extent){rows * length, length, width, 1, width, vocab, true});
         device->ops->embed(device, &op);
-        device->ops->embed_backward(device, &op, &(EmbedGrad){d_tokens.on_device, d_positions.on_device, d_out.on_device});
+        device->ops->embed_backward(device, &op,
+                                    &(EmbedGrad){d_tokens.on_device, d_positions.on_device, d_out.on_device});
         for (int64_t i = 0; i < out.count; i++) {
             int64_t token = ids[i / width] * width + i % width, position = first * width + i % (length * width);
             out.host[i] = tokens.host[token] + positions.host[position];
@@ -39,20 +54,31 @@ typedef enum { NO_BRANCH, BRANCH, BRANCH_IN_PLACE } NormForm;
 static void check_norm(int64_t tokens, int64_t width, NormForm form) {
     describe_case("%ld tokens, width %ld, form %d", tokens, width, form);
     const int64_t count = tokens * width;
-    Array in = random_array(count, 1), branch = random_array(count, 1), weight = random_array(width, 1), bias = random_array(width, 1);
+    Array in = random_array(count, 1), branch = random_array(count, 1), weight = random_array(width, 1),
+          bias = random_array(width, 1);
     for (int64_t i = 0; i < count; i++) in.host[i] += 5; /* a mean that a one-pass variance would feel */
     upload(in);
     Array sum = form == BRANCH ? output_array(count) : in, out = output_array(count), d_out = random_array(count, 1);
     Array d_sum = random_array(count, 1), d_weight = random_array(width, 1), d_bias = random_array(width, 1);
-    Norm op = {out.on_device, form ? sum.on_device : NULL, output_array(2 * tokens).on_device, in.on_device,
-               form ? branch.on_device : NULL, weight.on_device, bias.on_device, tokens, width, 1e-2F};
+    Norm op = {out.on_device,
+               form ? sum.on_device : NULL,
+               output_array(2 * tokens).on_device,
+               in.on_device,
+               form ? branch.on_device : NULL,
+               weight.on_device,
+               bias.on_device,
+               tokens,
+               width,
+               1e-2F};
     provide_workspace(extent_of(tokens, width, width));
     device->ops->norm(device, &op);
-    device->ops->norm_backward(device, &op, &(NormGrad){d_sum.on_device, d_weight.on_device, d_bias.on_device, d_out.on_device});
+    device->ops->norm_backward(device, &op,
+                               &(NormGrad){d_sum.on_device, d_weight.on_device, d_bias.on_device, d_out.on_device});
 
     for (int64_t i = 0; form && i < count; i++) sum.host[i] = in.host[i] + branch.host[i];
     reference_norm(out.host, sum.host, weight.host, bias.host, tokens, width, op.epsilon);
-    reference_norm_backward(d_sum.host, d_weight.host, d_bias.host, d_out.host, sum.host, weight.host, tokens, width, op.epsilon);
+    reference_norm_backward(d_sum.host, d_weight.host, d_bias.host, d_out.host, sum.host, weight.host, tokens, width,
+                            op.epsilon);
     assert_matches(sum, TOLERANCE);
     assert_matches(out, TOLERANCE);
     assert_matches(d_sum, TOLERANCE);
@@ -73,11 +99,13 @@ static void check_linear(LinearShape shape, bool fused) {
     describe_case("%ld tokens, %ld to %ld%s", shape.tokens, shape.inputs, shape.outputs, fused ? ", fused" : "");
     Array in = random_array(shape.tokens * shape.inputs, 1), bias = random_array(shape.outputs, 1);
     Array weight = random_array(shape.outputs * shape.inputs, 2 / sqrt((double)shape.inputs));
-    Array out = output_array(shape.tokens * shape.outputs), before = output_array(out.count), d_out = random_array(out.count, 1);
+    Array out = output_array(shape.tokens * shape.outputs), before = output_array(out.count),
+          d_out = random_array(out.count, 1);
     Array d_in = output_array(in.count), d_weight = random_array(weight.count, 1), d_bias = random_array(bias.count, 1);
     Array source_before = random_array(in.count, 3);
     Linear source = {.before = source_before.on_device, .activation = ACTIVATION_GELU_TANH};
-    Linear op = {out.on_device, NULL, in.on_device, weight.on_device, NULL, shape.tokens, shape.inputs, shape.outputs, ACTIVATION_NONE};
+    Linear op = {out.on_device, NULL,         in.on_device,  weight.on_device, NULL,
+                 shape.tokens,  shape.inputs, shape.outputs, ACTIVATION_NONE};
     LinearGrad grad = {d_in.on_device, d_weight.on_device, NULL, d_out.on_device, NULL};
     if (fused) {
         op.before = before.on_device, op.bias = bias.on_device, op.activation = ACTIVATION_GELU_TANH;
@@ -88,7 +116,8 @@ static void check_linear(LinearShape shape, bool fused) {
     device->ops->linear_backward(device, &op, &grad);
 
     reference_linear(before.host, in.host, weight.host, fused ? bias.host : NULL, shape);
-    reference_linear_backward(d_in.host, d_weight.host, fused ? d_bias.host : NULL, d_out.host, in.host, weight.host, shape);
+    reference_linear_backward(d_in.host, d_weight.host, fused ? d_bias.host : NULL, d_out.host, in.host, weight.host,
+                              shape);
     for (int64_t i = 0; i < out.count; i++) out.host[i] = fused ? reference_gelu(before.host[i]) : before.host[i];
     for (int64_t i = 0; fused && i < in.count; i++) d_in.host[i] *= reference_gelu_slope(source_before.host[i]);
     if (fused) assert_matches(before, TOLERANCE);
@@ -100,8 +129,9 @@ static void check_linear(LinearShape shape, bool fused) {
 }
 
 static void linear_matches_plain_and_with_bias_and_gelu(void **state) {
-    static const LinearShape cases[] = {{1, 1, 1},    {1, 67, 131},   {4, 33, 5},     {5, 3, 17},    {12, 32, 32}, {23, 31, 33},
-                                        {49, 257, 47}, {97, 50, 259}, {530, 21, 101}, {13, 790, 300}, {96, 128, 384}};
+    static const LinearShape cases[] = {{1, 1, 1},      {1, 67, 131},   {4, 33, 5},    {5, 3, 17},
+                                        {12, 32, 32},   {23, 31, 33},   {49, 257, 47}, {97, 50, 259},
+                                        {530, 21, 101}, {13, 790, 300}, {96, 128, 384}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
         check_linear(cases[c], false);
         check_linear(cases[c], true);
@@ -119,7 +149,8 @@ static void gelu_holds_from_far_below_zero_to_far_above(void **state) {
         Linear source = {.before = in.on_device, .activation = ACTIVATION_GELU_TANH};
         provide_workspace(extent_of(1, 1, 1));
         device->ops->linear(device, &op);
-        device->ops->linear_backward(device, &op, &(LinearGrad){d_in.on_device, random_array(1, 1).on_device, NULL, one.on_device, &source});
+        device->ops->linear_backward(
+            device, &op, &(LinearGrad){d_in.on_device, random_array(1, 1).on_device, NULL, one.on_device, &source});
         out.host[0] = reference_gelu(in.host[0]);
         d_in.host[0] = reference_gelu_slope(in.host[0]);
         assert_matches(out, TOLERANCE);
@@ -132,16 +163,20 @@ static Attention attention_of(AttentionShape shape, Array out, Array log_sums, A
     const int64_t width = shape.heads * shape.head_size;
     describe_case("%ld x %ld, %ld heads of %ld", shape.rows, shape.length, shape.heads, shape.head_size);
     provide_workspace((Extent){shape.rows * shape.length, shape.length, width, shape.heads, width, 1, true});
-    return (Attention){out.on_device, log_sums.on_device, qkv.on_device, shape.rows, shape.length, shape.heads, shape.head_size, (float)shape.scale};
+    return (Attention){out.on_device, log_sums.on_device, qkv.on_device,   shape.rows,
+                       shape.length,  shape.heads,        shape.head_size, (float)shape.scale};
 }
 
 static void attention_matches_across_many_tiles(void **state) {
-    static const AttentionShape cases[] = {{1, 1, 1, 1, 1},       {2, 5, 3, 3, 0.5},      {1, 32, 2, 32, 0.125}, {2, 33, 2, 17, 0.25},
-                                           {1, 97, 1, 80, 0.125}, {2, 200, 2, 8, 0.375}, {1, 64, 1, 300, 0.0625}, {1, 1024, 1, 64, 0.125}};
+    static const AttentionShape cases[] = {{1, 1, 1, 1, 1},         {2, 5, 3, 3, 0.5},      {1, 32, 2, 32, 0.125},
+                                           {2, 33, 2, 17, 0.25},    {1, 97, 1, 80, 0.125},  {2, 200, 2, 8, 0.375},
+                                           {1, 64, 1, 300, 0.0625}, {1, 1024, 1, 64, 0.125}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
         const AttentionShape shape = cases[c];
-        Array out = output_array(shape.rows * shape.length * shape.heads * shape.head_size), d_out = random_array(out.count, 1);
-        Array qkv = random_array(3 * out.count, 1.3), d_qkv = output_array(qkv.count), log_sums = output_array(out.count / shape.head_size);
+        Array out = output_array(shape.rows * shape.length * shape.heads * shape.head_size),
+              d_out = random_array(out.count, 1);
+        Array qkv = random_array(3 * out.count, 1.3), d_qkv = output_array(qkv.count),
+              log_sums = output_array(out.count / shape.head_size);
         Attention op = attention_of(shape, out, log_sums, qkv);
         device->ops->attention(device, &op);
         device->ops->attention_backward(device, &op, &(AttentionGrad){d_qkv.on_device, d_out.on_device});
@@ -171,7 +206,8 @@ static void cached_attention_in_pieces_equals_attention_on_the_whole(void **stat
     for (int c = 0; c < COUNT_OF(cases); c++) {
         const AttentionShape shape = cases[c];
         const int64_t width = shape.heads * shape.head_size;
-        Array out = output_array(shape.length * width), qkv = random_array(3 * out.count, 1.3), log_sums = output_array(shape.length * shape.heads);
+        Array out = output_array(shape.length * width), qkv = random_array(3 * out.count, 1.3),
+              log_sums = output_array(shape.length * shape.heads);
         Attention op = attention_of(shape, out, log_sums, qkv);
         KeyValueCache cache = {output_array(2 * out.count).on_device, shape.length, 0};
         for (int i = 0; i < COUNT_OF(pieces); cache.past += pieces[i++]) {
@@ -199,7 +235,8 @@ static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     Array logits = output_array(tokens * vocab), losses = output_array(tokens), losses_alone = output_array(tokens);
     Array d_in = output_array(in.count), d_table = random_array(table.count, 1);
     Head op = {in.on_device, table.on_device, tokens, width, vocab};
-    HeadLoss loss = {losses.on_device, random_ids(targets, tokens, vocab), weights.on_device, d_in.on_device, d_table.on_device};
+    HeadLoss loss = {losses.on_device, random_ids(targets, tokens, vocab), weights.on_device, d_in.on_device,
+                     d_table.on_device};
     provide_workspace(extent_of(tokens, width, vocab));
     device->ops->head_loss(device, &op, &loss);
     provide_workspace((Extent){tokens, tokens, width, 1, width, vocab, false});
@@ -229,7 +266,9 @@ static void head_gives_logits_losses_and_gradients_without_the_padding(void **st
     check_head((LinearShape){19, 12, 50257}, 3, 4);
 }
 
-static void head_survives_logits_whose_exponentials_overflow(void **state) { check_head((LinearShape){20, 8, 1000}, 30, 99); }
+static void head_survives_logits_whose_exponentials_overflow(void **state) {
+    check_head((LinearShape){20, 8, 1000}, 30, 99);
+}
 
 static void head_with_no_weighted_token_gives_zeros(void **state) { check_head((LinearShape){40, 8, 300}, 1, 1); }
 
@@ -259,14 +298,28 @@ static void check_adamw(double norm, double clip, int64_t update) {
     upload(v);
     device->ops->upload(device, squares.on_device, &(double){norm * norm}, sizeof(double));
     provide_workspace(extent_of(1, 1, 1));
-    AdamW op = {weights.on_device, gradients.on_device, m.on_device, v.on_device, working.on_device, squares.on_device, spans, COUNT_OF(spans), update, 0.1, 0.9, 0.95, 1e-3, clip};
+    AdamW op = {weights.on_device,
+                gradients.on_device,
+                m.on_device,
+                v.on_device,
+                working.on_device,
+                squares.on_device,
+                spans,
+                COUNT_OF(spans),
+                update,
+                0.1,
+                0.9,
+                0.95,
+                1e-3,
+                clip};
     device->ops->adamw(device, &op);
 
     const double shrink = clip > 0 && norm > clip ? clip / norm : 1;
     for (const AdamSpan *span = spans; span < spans + COUNT_OF(spans); span++) {
         AdamRules rules = {op.lr, op.beta1, op.beta2, op.epsilon, span->weight_decay, update};
         for (int64_t i = span->offset; i < span->offset + span->count; i++) {
-            if (isfinite(norm)) reference_adamw(&weights.host[i], &m.host[i], &v.host[i], gradients.host[i] * shrink, rules);
+            if (isfinite(norm))
+                reference_adamw(&weights.host[i], &m.host[i], &v.host[i], gradients.host[i] * shrink, rules);
             if (isfinite(norm)) working.host[i] = weights.host[i];
             gradients.host[i] = 0;
         }

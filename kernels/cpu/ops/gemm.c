@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 
-enum { LINE_FLOATS = 16 };
+enum { LINE_FLOATS = 16, BAND = 8 };
 
 /* One tile, all TILE_COLUMNS wide. `rows` is a constant wherever this is inlined, so the sums stay in registers. */
 ALWAYS_INLINE void tile_of(const int rows, const Product *p) {
@@ -125,15 +125,33 @@ void gemm_pack(float *to, int64_t stride, Matrix from, int64_t rows, int64_t col
     }
 }
 
-/* Cuts a matrix into panels of `width` columns, each dense, one after the other. */
+/* Cuts a matrix into panels of `width` columns, each dense, one after the other. It goes through the source in bands of
+   rows, so that both reads and writes come in runs, and asks for each band while it copies the one before. */
 ALWAYS_INLINE void pack_panels(float *to, const int width, Matrix from, int64_t depth, int64_t columns) {
-    int64_t whole = from.column_stride == 1 ? columns / width * width : 0;
-    for (int64_t k = 0; whole && k < depth; k++) { /* along the source's rows, which the hardware prefetches */
-        const float *row = from.data + k * from.row_stride;
-        for (int64_t j = 0; j < whole; j += width) memcpy(to + j * depth + k * width, row + j, width * sizeof *to);
+    const int64_t whole = from.column_stride == 1 ? columns / width * width : 0,
+                  banded = whole ? depth / BAND * BAND : 0;
+    for (int64_t k = 0; k < banded; k += BAND) {
+        const int64_t ahead = k + BAND < banded ? BAND * from.row_stride : 0;
+        for (int64_t j = 0; j < whole; j += width) {
+            const float *source = from.data + k * from.row_stride + j;
+            float *target = to + j * depth + k * width;
+#pragma GCC unroll 8
+            for (int i = 0; i < BAND; i++, source += from.row_stride, target += width) {
+                if (width == TILE_COLUMNS) {
+                    __builtin_prefetch(source + ahead);
+                    vec_store(target, vec_load(source));
+                    vec_store(target + LANES, vec_load(source + LANES));
+                } else {
+                    memcpy(target, source, width * sizeof *to);
+                }
+            }
+        }
     }
-    for (int64_t j = whole; j < columns; j += width) {
-        gemm_pack(to + j * depth, width, matrix_from(from, 0, j), depth, min64(width, columns - j));
+    for (int64_t j = 0; j < columns; j += width) {
+        int64_t done = j < whole ? banded : 0;
+        if (done < depth)
+            gemm_pack(to + j * depth + done * width, width, matrix_from(from, done, j), depth - done,
+                      min64(width, columns - j));
     }
 }
 

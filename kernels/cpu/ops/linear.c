@@ -5,6 +5,8 @@
 /* Up to this many tokens, a forward product is bound by reading the weights. */
 enum { FEW_TOKENS = 4 };
 
+enum { BIAS_COLUMNS = 256 };
+
 /* GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
 #define GELU_LINEAR ((float)(M_2_SQRTPI * M_SQRT2))
 #define GELU_CUBIC (GELU_LINEAR * 0.044715F)
@@ -21,8 +23,7 @@ typedef struct {
     bool few_rows;
     float *activated;      /* if set, gets GELU(c); it may be c */
     const float *slope_at; /* if set, c is multiplied by GELU' of it */
-    int64_t part_rows, part_columns, column_parts;
-    float *scratch;
+    int64_t part_rows, part_columns, column_parts, parts;
 } Job;
 
 static void finish_row(const Job *job, int64_t at, int64_t count) {
@@ -37,60 +38,64 @@ static void finish_row(const Job *job, int64_t at, int64_t count) {
     }
 }
 
-static void run_part(void *context, int64_t task, int thread) {
-    const Job *job = context;
+static void run_part(const Job *job, int64_t index, float *scratch) {
     const Product *whole = &job->product;
-    int64_t row = task / job->column_parts * job->part_rows, column = task % job->column_parts * job->part_columns;
+    int64_t row = index / job->column_parts * job->part_rows, column = index % job->column_parts * job->part_columns;
     Product part = product_part(*whole, row, column, min64(job->part_rows, whole->m - row),
                                 min64(job->part_columns, whole->n - column));
-    if (job->few_rows) {
-        gemm_few_rows(part);
-    } else {
-        gemm(part, job->scratch + (int64_t)thread * GEMM_SCRATCH_FLOATS);
-    }
+    job->few_rows ? gemm_few_rows(part) : gemm(part, scratch);
     for (int64_t i = row; i < row + part.m; i++) finish_row(job, i * whole->c_stride + column, part.n);
 }
 
-/* Chooses the cut that should finish first. Each part copies its own columns of b and streams its own rows of a, which
-   costs about as much as COPY_COST more rows or columns; and the threads go through the parts in rounds. */
-static void choose_parts(Job *job, int threads) {
-    enum { COPY_COST = 16 };
+/* Chooses the cut that should finish first. A part costs its area, and about as much again as COPY_COST more rows and
+   columns for copying its operands. Threads seldom run at one speed, so they are taken to end half a part apart. */
+static void cut(Job *job, int64_t threads) {
+    enum { COPY_COST = 32 };
     const int64_t m = job->product.m, n = job->product.n;
     int64_t best = INT64_MAX;
-    for (int64_t columns = GEMM_COLUMNS; columns >= TILE_COLUMNS; columns -= TILE_COLUMNS) {
-        for (int64_t cuts = 1; cuts <= threads; cuts++) {
-            int64_t rows = round_up(ceil_div(m, cuts), GEMM_STRIP);
-            int64_t rounds = ceil_div(ceil_div(m, rows) * ceil_div(n, columns), threads);
-            int64_t cost = rounds * (min64(rows, m) + COPY_COST) * (columns + COPY_COST);
+    job->part_rows = m;
+    job->part_columns = round_up(ceil_div(n, 2 * threads), LANES);
+    for (int64_t columns = GEMM_COLUMNS; !job->few_rows && columns >= TILE_COLUMNS; columns /= 2) {
+        for (int64_t cuts = 1; cuts <= 8 * threads; cuts *= 2) {
+            int64_t rows = min64(m, round_up(ceil_div(m, cuts), GEMM_STRIP));
+            int64_t all = (m + COPY_COST * ceil_div(m, rows)) * (n + COPY_COST * ceil_div(n, columns));
+            int64_t one = (rows + COPY_COST) * (min64(n, columns) + COPY_COST);
+            int64_t cost = max64(all + (threads - 1) * one / 2, threads * one);
             if (cost < best) best = cost, job->part_rows = rows, job->part_columns = columns;
         }
     }
+    job->column_parts = ceil_div(n, job->part_columns);
+    job->parts = ceil_div(m, job->part_rows) * job->column_parts;
 }
 
-static void run_job(Device *device, Job job) {
-    job.scratch = device->workspace;
-    if (job.few_rows) {
-        job.part_rows = job.product.m;
-        job.part_columns = round_up(ceil_div(job.product.n, 2 * (int64_t)cpu_threads(device)), LANES);
-    } else {
-        choose_parts(&job, cpu_threads(device));
-    }
-    job.column_parts = ceil_div(job.product.n, job.part_columns);
-    cpu_run(device, ceil_div(job.product.m, job.part_rows) * job.column_parts, run_part, &job);
+static float *scratch_of(const Device *device, int thread) {
+    return (float *)device->workspace + (int64_t)thread * GEMM_SCRATCH_FLOATS;
+}
+
+typedef struct {
+    const Device *device;
+    Job job;
+} Forward;
+
+static void forward_task(void *context, int64_t task, int thread) {
+    const Forward *forward = context;
+    run_part(&forward->job, task, scratch_of(forward->device, thread));
 }
 
 void cpu_linear(Device *device, const Linear *op) {
     bool activated = op->activation != ACTIVATION_NONE;
-    Product product = {op->tokens,
-                       op->outputs,
-                       op->inputs,
-                       by_rows(op->in, op->inputs),
-                       by_columns(op->weight, op->inputs),
-                       activated && op->before ? op->before : op->out,
-                       op->outputs,
-                       by_rows(op->bias, 0)};
-    run_job(device,
-            (Job){.product = product, .few_rows = op->tokens <= FEW_TOKENS, .activated = activated ? op->out : NULL});
+    Product product = {.m = op->tokens,
+                       .n = op->outputs,
+                       .k = op->inputs,
+                       .a = by_rows(op->in, op->inputs),
+                       .b = by_columns(op->weight, op->inputs),
+                       .c = activated && op->before ? op->before : op->out,
+                       .c_stride = op->outputs,
+                       .addend = by_rows(op->bias, 0)};
+    Forward forward = {
+        device, {.product = product, .few_rows = op->tokens <= FEW_TOKENS, .activated = activated ? op->out : NULL}};
+    cut(&forward.job, cpu_threads(device));
+    cpu_run(device, forward.job.parts, forward_task, &forward);
 }
 
 void cpu_head_logits(Device *device, const Head *op, float *logits) {
@@ -102,19 +107,31 @@ void cpu_head_logits(Device *device, const Head *op, float *logits) {
                                  .outputs = op->vocab});
 }
 
+/* The three gradients are independent, so they share one round of tasks: the small ones last, to even out the end. */
 typedef struct {
+    const Device *device;
     const Linear *op;
     const LinearGrad *grad;
+    Job d_weight, d_in;
 } Backward;
 
-static void sum_bias_columns(const void *context, int64_t begin, int64_t end) {
-    const Linear *op = ((const Backward *)context)->op;
-    const LinearGrad *grad = ((const Backward *)context)->grad;
-    float sums[STRIPE_COLUMNS] = {0};
-    for (int64_t t = 0; t < op->tokens; t++) {
-        floats_add_scaled(sums, (const float *)grad->d_out + t * op->outputs + begin, 1, end - begin);
+static void sum_bias_columns(const Linear *op, const LinearGrad *grad, int64_t first) {
+    const int64_t count = min64(BIAS_COLUMNS, op->outputs - first);
+    float sums[BIAS_COLUMNS] = {0};
+    for (int64_t t = 0; t < op->tokens; t++)
+        floats_add_scaled(sums, (const float *)grad->d_out + t * op->outputs + first, 1, count);
+    floats_add_scaled(grad->d_bias + first, sums, 1, count);
+}
+
+static void backward_task(void *context, int64_t task, int thread) {
+    const Backward *backward = context;
+    if (task < backward->d_weight.parts) {
+        run_part(&backward->d_weight, task, scratch_of(backward->device, thread));
+    } else if ((task -= backward->d_weight.parts) < backward->d_in.parts) {
+        run_part(&backward->d_in, task, scratch_of(backward->device, thread));
+    } else {
+        sum_bias_columns(backward->op, backward->grad, (task - backward->d_in.parts) * BIAS_COLUMNS);
     }
-    floats_add_scaled(grad->d_bias + begin, sums, 1, end - begin);
 }
 
 void cpu_linear_backward(Device *device, const Linear *op, const LinearGrad *grad) {
@@ -123,7 +140,13 @@ void cpu_linear_backward(Device *device, const Linear *op, const LinearGrad *gra
                     grad->d_in, inputs, {0}};
     Product d_weight = {outputs,        inputs, tokens, by_columns(grad->d_out, outputs), by_rows(op->in, inputs),
                         grad->d_weight, inputs, {0}};
-    if (grad->d_bias) cpu_run_ranges(device, outputs, STRIPE_COLUMNS, sum_bias_columns, &(Backward){op, grad});
-    run_job(device, (Job){.product = accumulating(d_weight)});
-    run_job(device, (Job){.product = d_in, .slope_at = grad->source ? grad->source->before : NULL});
+    Backward backward = {device,
+                         op,
+                         grad,
+                         {.product = accumulating(d_weight)},
+                         {.product = d_in, .slope_at = grad->source ? grad->source->before : NULL}};
+    cut(&backward.d_weight, ceil_div(cpu_threads(device), 2)); /* the other threads can get on with d_in */
+    cut(&backward.d_in, cpu_threads(device));
+    int64_t bias_parts = grad->d_bias ? ceil_div(outputs, BIAS_COLUMNS) : 0;
+    cpu_run(device, backward.d_weight.parts + backward.d_in.parts + bias_parts, backward_task, &backward);
 }
