@@ -1,0 +1,65 @@
+# shellcheck shell=bash disable=SC2034,SC2154 # the tests use what is set here, and bats sets $status and $stderr
+bats_require_minimum_version 1.5.0
+
+ROOT=$BATS_TEST_DIRNAME/../..
+PATH=${LMPIPE_BUILD:-$ROOT/build}/bin:$PATH
+SMALL=(--layers 2 --heads 2 --width 16 --context 16 --batch-tokens 96 --steps 12 --lr 1e-2)
+
+setup() {
+    cd "$BATS_TEST_TMPDIR" || return
+    export LMPIPE_DATA=$PWD/cache CUDA_VISIBLE_DEVICES=
+    set -o pipefail
+}
+
+toy() { python3 "$BATS_TEST_DIRNAME/toy.py" "$@"; }
+
+# Seeded sentences of few words, which a small model can learn: COUNT of them.
+sentences() {
+    awk -v count="$1" 'BEGIN {
+        split("the cat,a dog,one bird", who, ","); split("sat on,ran to,ate by", what, ",")
+        for (i = 0; i < count; i++) {
+            x = (75 * x + 74) % 65537
+            print who[x % 3 + 1], what[int(x / 3) % 3 + 1], who[int(x / 9) % 3 + 1] "."
+        }
+    }'
+}
+
+# A tokenizer without merges keeps the model, and so the tests, small.
+tokenize_bytes() { tokenize -q --merges <(echo '#version: 0.2') "$@"; }
+make_data() { sentences "${2:-400}" | tokenize_bytes --lines | shard -q -o "${1:-data}"; }
+train_small() { train -q --shards data "${SMALL[@]}" "$@"; }
+digest() { ckpt-inspect --json "$1" | jq -r .weights_digest; }
+
+# refused STATUS TEXT COMMAND...: the command exits so, and says TEXT on standard error.
+refused() {
+    run --separate-stderr "${@:3}"
+    [[ $status == "$1" && $stderr == *"$2"* ]] || { echo "status $status: $stderr" && false; }
+}
+
+same() { [[ $1 == "$2" ]] || { printf 'found    %s\nexpected %s\n' "$1" "$2" && false; }; }
+
+# near A B TOLERANCE: two JSON numbers, or arrays of them, agree.
+near() {
+    jq -en --argjson a "$1" --argjson b "$2" \
+        "[[\$a], [\$b]] | map(flatten) | transpose | length > 0 and all(.[0] - .[1] | fabs <= $3)" >/dev/null || same "$1" "$2"
+}
+
+# The values of one key of a run's metrics, as a JSON array.
+metric() { jq -sc "map(.$2 // empty)" "$1/metrics.jsonl"; }
+
+flip_byte() { # FILE OFFSET
+    python3 -c 'import sys
+with open(sys.argv[1], "r+b") as f:
+    f.seek(int(sys.argv[2])); byte = f.read(1)[0]; f.seek(-1, 1); f.write(bytes([byte ^ 1]))' "$@"
+}
+
+# Runs a command on a disk that takes no file over KIB.
+with_full_disk() { (ulimit -f "$1" && "${@:2}"); }
+
+# Names and checksums of everything in a folder.
+contents() { (cd "$1" && find . -type f -exec cksum {} + | sort); }
+
+wait_until() {
+    for _ in {1..600}; do "$@" && return || sleep 0.05; done
+    false
+}

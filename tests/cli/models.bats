@@ -1,0 +1,87 @@
+#!/usr/bin/env bats
+# evaluate, sample and ckpt-inspect, against toy.py.
+load common
+
+score() { evaluate -q --json "$@"; }
+
+items() {
+    cat <<'END'
+{"ctx": "A cat", "endings": ["sat", "flew off", "é", "ran"], "label": 2}
+{"ctx": "This one is longer than the context", "endings": ["so", "by far"], "label": 1}
+{"ctx": "Go", "endings": ["on and on", "up", "far away"], "label": 0}
+END
+}
+
+@test "a Hugging Face folder is read with or without the transformer prefix" {
+    count=$(toy folder plain) && toy folder prefixed transformer.
+    same "$(ckpt-inspect --json plain | jq .parameters)" "$count"
+    same "$(digest prefixed)" "$(digest plain)"
+    echo '{"activation_function": "relu"}' >plain/config.json
+    refused 1 activation_function ckpt-inspect plain
+}
+
+@test "the loss of a text or a stream is the oracle's, at any stride" {
+    toy folder model && sentences 3 >text
+    near "$(score --task loss --data text model | jq .loss)" "$(toy loss text 16)" 1e-5
+    near "$(tokenize_bytes text | score --task loss --data - --stride 5 model | jq .loss)" "$(toy loss text 5)" 1e-5
+    head -c 20 text >start
+    near "$(score --task loss --data text --limit 20 model | jq -c '[.items, .loss]')" "[20, $(toy loss start 16)]" 1e-5
+}
+
+@test "a run folder scores its own validation loss" {
+    make_data && train_small --ckpt out
+    near "$(score --task loss out | jq -c '[.loss]')" "$(metric out val_loss)" 1e-6
+}
+
+@test "hellaswag takes the lowest sum for acc, and the lowest mean for acc_norm" {
+    toy folder model && mkdir cache && items >cache/hellaswag_val.jsonl
+    sums=$(toy choices cache/hellaswag_val.jsonl)
+    score --task hellaswag --per-item model >lines
+    near "$(jq -sc 'map(.losses // empty)' lines)" "$sums" 1e-4
+    near "$(tail -n 1 lines | jq -c '[.acc, .acc_norm, .truncated]')" "$(items | jq -sc --argjson sums "$sums" '
+        def accuracy(size): [to_entries[] | .key as $i | .value | .label as $gold
+            | .endings | to_entries | min_by($sums[$i][.key] / (.value | size)) | select(.key == $gold)] | length / 3;
+        [accuracy(1), accuracy(utf8bytelength + 1), 1]')" 1e-9
+}
+
+@test "missing or faulty task data is named" {
+    toy folder model
+    refused 1 "pipelines/fetch.sh hellaswag" evaluate --task hellaswag model
+    { items && echo '{"ctx": "x", "endings": ["a", "b"], "label": 2}'; } >bad
+    refused 1 "bad, line 4" evaluate --task hellaswag --data bad model
+    refused 2 "there is no task 'mmlu'" evaluate --task mmlu model
+}
+
+@test "greedy decoding is the oracle's, past the context too" {
+    toy folder model
+    for prompt in Hi "A prompt that is longer than the context"; do
+        same "$(sample -q --json --temperature 0 --tokens 30 --prompt "$prompt" model | jq -c .ids)" "$(toy greedy "$prompt" 30)"
+    done
+}
+
+@test "samples follow the seed, are valid UTF-8, and hold no id that the tokenizer lacks" {
+    toy folder model
+    hot=(sample -q --temperature 5 --tokens 200 --samples 20 model)
+    "${hot[@]}" --json | jq -es '[.[].ids[]] | length > 1000 and max < 256'
+    "${hot[@]}" >one && "${hot[@]}" >again && "${hot[@]}" --seed 1 >other
+    iconv -f UTF-8 -t UTF-8 one >/dev/null
+    cmp one again
+    run -1 cmp -s one other
+}
+
+@test "a trained model continues its prompt, up to --stop" {
+    yes 'abc def.' | head -n 500 >text || true
+    tokenize_bytes text | shard -q -o data && train_small --ckpt out --steps 150
+    same "$(sample -q --prompt ab --temperature 0 --stop f. out)" "abc de"
+}
+
+@test "ckpt-inspect takes the highest step, and --verify finds damage anywhere in the folder" {
+    make_data && train_small --ckpt out --ckpt-every 3 --lr 0
+    ckpt-inspect --verify --tensors --json out >report
+    same "$(jq -c '[.step, .verified, .config.layers]' report)" "[11,true,2]"
+    near "$(jq -c '.tensors | [(first | .mean, .std), (.[2] | .min, .max)]' report)" "[0, 0.02, 1, 1]" 1e-3
+    flip_byte out/step_2.bin 120000
+    refused 1 "step_2.bin is damaged" ckpt-inspect --verify out
+    flip_byte out/step_11.bin 20000
+    refused 1 "fails its checksum" sample out/step_11.bin
+}

@@ -1,0 +1,50 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def tool():
+    def run(name, *words, stdin=b""):
+        command = [Path(os.environ["LMPIPE_BUILD"], "bin", name), "-q", *map(str, words)]
+        return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout
+
+    return run
+
+
+def fetched(name):
+    subprocess.run([ROOT / "pipelines/fetch.sh", name], check=True)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lmpipe")
+    return Path(os.environ.get("LMPIPE_DATA") or cache)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return fetched("gpt2") / "gpt2"
+
+
+@pytest.fixture(scope="session")
+def hellaswag():
+    local = Path(os.environ["DATA"], "eval/hellaswag_original_1000.jsonl")
+    return local if local.exists() else fetched("hellaswag") / "hellaswag_val.jsonl"
+
+
+@pytest.fixture(scope="session")
+def english(hellaswag):
+    local = Path(os.environ["DATA"], "text/tinyshakespeare.txt")
+    return (local if local.exists() else hellaswag).read_text()
+
+
+@pytest.fixture(scope="session")
+def encoding(gpt2):
+    """tiktoken's own gpt2, with its table read from the model's folder."""
+    import tiktoken
+    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    ranks = data_gym_to_mergeable_bpe_ranks(str(gpt2 / "merges.txt"), str(gpt2 / "vocab.json"))
+    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})

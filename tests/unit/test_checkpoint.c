@@ -1,0 +1,51 @@
+#include "ckpt/checkpoint.h"
+#include "model/device.h"
+#include "tests/unit/scratch.h"
+
+static void save_checkpoint(void) {
+    Error err;
+    Device *device = device_open(&(DeviceOptions){.kind = DEVICE_CPU, .threads = 1}, NULL, &err);
+    assert_ok(device, err);
+    ModelConfig config = model_config_gpt2(1, 1, 2, 3, 5);
+    Model *model = model_new(&config, (ModelUse){MODEL_SCORES, 3, 3}, device, &err);
+    assert_ok(model, err);
+    Arena arena = arena_plan(device, model_lay_out, model);
+    assert_ok(arena_allocate(&arena, model_lay_out, model, &err) && model_initialise(model, 0, &err), err);
+    Checkpoint checkpoint = {model, &(Vocab){VOCAB_NONE, 5, 4, NULL},    7, json_object_new_object(),
+                             0,     &(NamedArray){NULL, model->weights}, 1};
+    assert_ok(checkpoint_save(&checkpoint, "step_7.bin", &err), err);
+    json_free(checkpoint.training);
+    arena_free(&arena);
+    model_free(model);
+    device_close(device);
+}
+
+/* Only damage lets a run fall back on an older checkpoint, so the kind matters. */
+static bool is_damaged(const Buffer *bytes, size_t size) {
+    Error err;
+    write_bytes("step_7.bin", bytes->data, size);
+    ModelFile *file = checkpoint_open("step_7.bin", &err);
+    bool sound = file && checkpoint_verify(file, &err);
+    model_file_close(file);
+    if (!sound && err.kind != ERROR_DAMAGE) stop_test("not called damage: %s", err.message);
+    return !sound;
+}
+
+static void a_change_to_any_byte_or_to_the_length_is_damage(void **state) {
+    save_checkpoint();
+    Buffer bytes = read_bytes("step_7.bin");
+    assert_false(is_damaged(&bytes, bytes.size));
+    assert_true(is_damaged(&bytes, bytes.size + 1));
+    for (size_t at = 0; at < bytes.size; at++) {
+        assert_true(is_damaged(&bytes, at));
+        ((unsigned char *)bytes.data)[at] ^= 1 << at % 8;
+        if (!is_damaged(&bytes, bytes.size)) stop_test("byte %zu changed unnoticed", at);
+        ((unsigned char *)bytes.data)[at] ^= 1 << at % 8;
+    }
+    buffer_free(&bytes);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {scratch_test(a_change_to_any_byte_or_to_the_length_is_damage)};
+    return cmocka_run_group_tests_name("checkpoint", tests, NULL, NULL);
+}

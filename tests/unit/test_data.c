@@ -1,0 +1,122 @@
+#include "base/arith.h"
+#include "data/holdout.h"
+#include "data/order.h"
+#include "data/stream.h"
+#include "tests/unit/scratch.h"
+#include "text/tokenizer.h"
+
+#include <fcntl.h>
+
+static void write_stream(const Vocab *vocab, const int32_t *ids, int64_t count) {
+    Error err;
+    File file;
+    assert_ok(file_open(&file, "stream", O_WRONLY | O_CREAT | O_TRUNC, &err), err);
+    StreamWriter *writer = stream_writer_open(&file, vocab, &err);
+    assert_ok(writer && stream_writer_put(writer, &(Record){ids, count, true, false}, &err) &&
+                  stream_writer_finish(writer, &err),
+              err);
+    stream_writer_close(writer);
+    file_close(&file);
+}
+
+static bool collect(void *ids, const Record *record, Error *err) {
+    return !ids || ids_append(ids, record->ids, record->count, err);
+}
+
+static bool read_stream(Ids *ids, Error *err) {
+    char name[] = "stream", *paths[] = {name};
+    StreamReader *reader = stream_reader_open(paths, 1, err);
+    bool ok = reader && stream_reader_drain(reader, collect, ids, err);
+    stream_reader_close(reader);
+    return ok;
+}
+
+static void a_long_document_of_wide_ids_comes_back_whole(void **state) {
+    static int32_t ids[100000];
+    for (int i = 0; i < COUNT_OF(ids); i++) ids[i] = i;
+    write_stream(&(Vocab){VOCAB_NONE, 100000, 0, NULL}, ids, COUNT_OF(ids));
+    Error err;
+    Ids found = {0};
+    assert_ok(read_stream(&found, &err), err);
+    assert_int_equal(ids_count(&found), COUNT_OF(ids));
+    assert_memory_equal(ids_data(&found), ids, sizeof ids);
+    ids_free(&found);
+}
+
+static void every_cut_and_every_flipped_bit_of_a_stream_is_refused(void **state) {
+    Error err;
+    Vocab vocab = vocab_gpt2();
+    write_stream(&vocab, (int32_t[]){5, 50000, 7}, 3);
+    assert_ok(read_stream(NULL, &err), err);
+    Buffer bytes = read_bytes("stream");
+    for (size_t size = 1; size < bytes.size; size++) {
+        write_bytes("stream", bytes.data, size);
+        assert_refused(read_stream(NULL, &err), err, "without its end marker");
+    }
+    for (size_t bit = 0; bit < 8 * bytes.size; bit++) {
+        ((unsigned char *)bytes.data)[bit / 8] ^= 1 << bit % 8;
+        write_bytes("stream", bytes.data, bytes.size);
+        assert_refused(read_stream(NULL, &err), err, "stream");
+        ((unsigned char *)bytes.data)[bit / 8] ^= 1 << bit % 8;
+    }
+    buffer_free(&bytes);
+}
+
+static void an_id_outside_the_vocabulary_is_refused(void **state) {
+    Error err;
+    Vocab vocab = vocab_gpt2();
+    write_stream(&vocab, (int32_t[]){5, 50257}, 2);
+    assert_refused(read_stream(NULL, &err), err, "document 1: id 50257 is outside the vocabulary");
+}
+
+/* End-of-text, 0, stands at every multiple of `part`. */
+static bool read_documents(const Tokens *tokens, int64_t first, int64_t count, int32_t *ids, Error *err) {
+    for (int64_t i = 0; i < count; i++) ids[i] = (first + i) % tokens->part != 0;
+    return true;
+}
+
+static int64_t held_out(Holdout holdout, int64_t total, int document) {
+    Error err;
+    int64_t cut;
+    assert_ok(holdout_find_cut(holdout, &(Tokens){total, read_documents, NULL, document}, 0, &cut, &err), err);
+    return total - cut;
+}
+
+static void validation_is_a_hundredth_between_a_floor_and_a_cap(void **state) {
+    const Holdout usual = {-1, -1};
+    assert_int_equal(held_out(usual, 1000000, INT32_MAX), 10000);
+    assert_int_equal(held_out(usual, 50000, INT32_MAX), 2049);
+    assert_int_equal(held_out(usual, 400, INT32_MAX), 100);
+    assert_int_equal(held_out(usual, 20000000000, 1000), 100000000);
+    assert_int_equal(held_out((Holdout){0, -1}, 400, 7), 0);
+    assert_int_equal(held_out((Holdout){-1, 33}, 400, 7), 33);
+}
+
+static void the_cut_moves_to_a_nearby_document(void **state) {
+    assert_int_equal(held_out((Holdout){-1, -1}, 1000000, 700), 1000000 - 1414 * 700);
+}
+
+static void each_pass_takes_every_row_once_in_its_own_order(void **state) {
+    const RowOrder order = {.tokens = 60 * 8 + 5, .length = 8, .rows_per_step = 7, .seed = 3, .shuffle = true};
+    int visits[60] = {0}, repeats = 0;
+    int64_t firsts[120];
+    for (int i = 0; i < 120; i++) {
+        firsts[i] = order_window(&order, i / 7, i % 7).first;
+        assert_int_equal(firsts[i] % 8, 0);
+        assert_int_equal(visits[firsts[i] / 8]++, i / 60);
+        repeats += i >= 60 && firsts[i] == firsts[i - 60];
+    }
+    assert_in_range(repeats, 0, 5);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        scratch_test(a_long_document_of_wide_ids_comes_back_whole),
+        scratch_test(every_cut_and_every_flipped_bit_of_a_stream_is_refused),
+        scratch_test(an_id_outside_the_vocabulary_is_refused),
+        cmocka_unit_test(validation_is_a_hundredth_between_a_floor_and_a_cap),
+        cmocka_unit_test(the_cut_moves_to_a_nearby_document),
+        cmocka_unit_test(each_pass_takes_every_row_once_in_its_own_order),
+    };
+    return cmocka_run_group_tests_name("data", tests, NULL, NULL);
+}
