@@ -60,6 +60,9 @@ with_full_disk() { (ulimit -f "$1" && "${@:2}"); }
 contents() { (cd "$1" && find . -type f -exec cksum {} + | sort); }
 
 wait_until() {
-    for _ in {1..600}; do "$@" && return || sleep 0.05; done
+    for _ in {1..600}; do
+        "$@" && return
+        sleep 0.05
+    done
     false
 }

@@ -18,8 +18,8 @@ numbers() { od -An -v "$@" | xargs; }
 }
 
 @test "--val brings the validation split" {
-    printf one | tokenize -q >val
-    printf 'hello world' | tokenize -q | shard -q -o data --val val
+    printf one | tokenize -q >held
+    printf 'hello world' | tokenize -q | shard -q -o data --val held
     same "$(numbers -tu2 -j1024 data/val_000000.bin)" "50256 505"
     same "$(jq .train.tokens data/manifest.json)" 3
 }

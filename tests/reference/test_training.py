@@ -53,8 +53,9 @@ def train(tool, tmp_path, english):
 
     def run(steps, clip):
         folders = ["--shards", tmp_path / "data", "--init", tmp_path / "init", "--ckpt", tmp_path / "run"]
-        options = f"""--json --no-shuffle --seq-len {LENGTH} --batch-tokens {ROWS * LENGTH} --micro-batch 4 --val-every 0
-                      --steps {steps} --clip {clip} --lr 1e-3 --warmup 0 --schedule constant --weight-decay 0.1"""
+        options = f"""--json --no-shuffle --seq-len {LENGTH} --batch-tokens {ROWS * LENGTH} --micro-batch 4
+                      --steps {steps} --clip {clip} --lr 1e-3 --warmup 0 --schedule constant --weight-decay 0.1
+                      --val-every 0"""
         lines = tool("train", *folders, *options.split()).splitlines()
         return list(map(json.loads, lines)), load_file(tmp_path / f"run/step_{steps - 1}.bin")
 

@@ -38,9 +38,9 @@ static void a_change_to_any_byte_or_to_the_length_is_damage(void **state) {
     assert_true(is_damaged(&bytes, bytes.size + 1));
     for (size_t at = 0; at < bytes.size; at++) {
         assert_true(is_damaged(&bytes, at));
-        ((unsigned char *)bytes.data)[at] ^= 1 << at % 8;
+        ((unsigned char *)bytes.data)[at] ^= (unsigned char)(1 << at % 8);
         if (!is_damaged(&bytes, bytes.size)) stop_test("byte %zu changed unnoticed", at);
-        ((unsigned char *)bytes.data)[at] ^= 1 << at % 8;
+        ((unsigned char *)bytes.data)[at] ^= (unsigned char)(1 << at % 8);
     }
     buffer_free(&bytes);
 }

@@ -54,10 +54,10 @@ static void every_cut_and_every_flipped_bit_of_a_stream_is_refused(void **state)
         assert_refused(read_stream(NULL, &err), err, "without its end marker");
     }
     for (size_t bit = 0; bit < 8 * bytes.size; bit++) {
-        ((unsigned char *)bytes.data)[bit / 8] ^= 1 << bit % 8;
+        ((unsigned char *)bytes.data)[bit / 8] ^= (unsigned char)(1 << bit % 8);
         write_bytes("stream", bytes.data, bytes.size);
         assert_refused(read_stream(NULL, &err), err, "stream");
-        ((unsigned char *)bytes.data)[bit / 8] ^= 1 << bit % 8;
+        ((unsigned char *)bytes.data)[bit / 8] ^= (unsigned char)(1 << bit % 8);
     }
     buffer_free(&bytes);
 }

@@ -21,7 +21,7 @@ static inline Matrix by_rows(const float *data, int64_t stride) { return (Matrix
 static inline Matrix by_columns(const float *data, int64_t stride) { return (Matrix){data, 1, stride}; }
 
 static inline Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
-    if (matrix.data) matrix.data += row * matrix.row_stride + column * matrix.column_stride;
+    matrix.data += row * matrix.row_stride + column * matrix.column_stride;
     return matrix;
 }
 
@@ -49,7 +49,7 @@ static inline Product product_part(Product p, int64_t row, int64_t column, int64
                      matrix_from(p.b, 0, column),
                      p.c + row * p.c_stride + column,
                      p.c_stride,
-                     matrix_from(p.addend, row, column)};
+                     p.addend.data ? matrix_from(p.addend, row, column) : p.addend};
 }
 
 #define gemm PER_ISA(gemm)
