@@ -28,6 +28,7 @@ isa_objects = $(patsubst kernels/cpu/ops/%.c,$(BUILD)/obj/$1/%.o,$(wildcard kern
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$1)
 
 TOOLS := $(patsubst tools/%.c,$(BUILD)/bin/%,$(wildcard tools/*.c))
+MANUAL := $(foreach page,$(wildcard man/*),$(BUILD)/share/man/man$(subst .,,$(suffix $(page)))/$(notdir $(page)))
 LIBRARY := $(BUILD)/liblmpipe.a
 LIBRARY_OBJECTS := $(call objects,$(wildcard lib/*/*.c kernels/cpu/*.c)) \
                    $(foreach isa,$(ISAS),$(call isa_objects,$(isa))) \
@@ -37,7 +38,7 @@ LIBRARY_OBJECTS := $(call objects,$(wildcard lib/*/*.c kernels/cpu/*.c)) \
 .SECONDARY:
 .DELETE_ON_ERROR:
 
-all: $(TOOLS)
+all: $(TOOLS) $(MANUAL)
 
 demo:
 	@pipelines/setup.sh build $(if $(CORPUS),,demo)
@@ -51,6 +52,12 @@ $(BUILD)/bin/%: $(BUILD)/obj/tools/%.o $(LIBRARY)
 	@mkdir -p $(@D)
 	@echo "link $@"
 	@$(LINK) -o $@ $^ $(LIBS)
+
+# man looks in ../share/man from each folder on PATH.
+.SECONDEXPANSION:
+$(MANUAL): man/$$(@F)
+	@mkdir -p $(@D)
+	@cp $< $@
 
 $(LIBRARY): $(LIBRARY_OBJECTS)
 	@rm -f $@

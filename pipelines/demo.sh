@@ -13,9 +13,10 @@ heading "tokenize | shard"
 if [[ -n ${2:-} ]]; then
     tokenize -- "$2"
 else
-    # The files with a dot are indexes and links. The drawings teach no English, and backspaces underline.
-    find /usr/share/games/fortunes -maxdepth 1 -type f ! -name '*.*' ! -name '*art' -print0 | sort -z |
-        xargs -0 sed 's/.\x08//g' | tokenize --separator $'\n%\n' --invalid replace
+    # The files with a dot are indexes and links. Drawings teach no English; zippy, in capitals, would be the
+    # validation split, since it comes last. Backspaces underline.
+    find /usr/share/games/fortunes -maxdepth 1 -type f ! -name '*.*' ! -name '*art' ! -name zippy -print0 |
+        sort -z | xargs -0 sed 's/.\x08//g' | tokenize --separator $'\n%\n' --invalid replace
 fi | shard -o "$work/data"
 
 heading train
