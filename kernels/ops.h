@@ -21,6 +21,11 @@ enum { DEVICE_ALIGNMENT = 256 };
 
 typedef struct Device Device;
 
+/* Reals are bf16 under BF16, and otherwise floats, which TF32 rounds for matrix products only. Sums are never narrower
+   than floats. */
+typedef enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_TF32, PRECISION_BF16 } Precision;
+#define PRECISION_CHOICES "auto|fp32|tf32|bf16"
+
 /* out = token_table[id] + position_table[first_position + place in the row] */
 typedef struct {
     void *out;                  /* (N, width) */
@@ -103,7 +108,8 @@ typedef struct {
 
 enum { VOCAB_MULTIPLE = 128 };
 
-/* Cross-entropy of each token, and the gradient of sum(weights * losses). Whole logits never exist. */
+/* Cross-entropy of each token, and the gradient of sum(weights * losses). Whole logits never exist.
+   With the gradient, logits are rounded to reals; for the losses alone they stay floats. */
 typedef struct {
     float *losses;          /* (N), not weighted; 0 where the weight is 0 */
     const int32_t *targets; /* (N); ignored where the weight is 0 */
@@ -175,7 +181,9 @@ typedef struct {
 struct Device {
     const DeviceOps *ops;
     char description[160]; /* for people: "CPU (AVX2, 2 threads)" */
+    Precision precision;   /* never AUTO */
     size_t real_size;
+    double peak_flops;    /* of matrix products in this precision; 0 if unknown */
     int64_t memory_bytes; /* the most that `reserve` could give */
     int64_t pass_tokens;  /* a pass of more tokens than this is no faster */
 
@@ -185,11 +193,14 @@ struct Device {
 
 typedef struct {
     int threads; /* 0: as many as the process may use */
+    Precision precision;
+    void (*warn)(const char *format, ...)
+        PRINTF_LIKE(1); /* tells the user something, for as long as the device is open */
 } DeviceRequest;
 
 /* A back end that is loaded with dlopen exports one DeviceModule under this name. */
 #define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
-enum { DEVICE_MODULE_VERSION = 1 }; /* rises with every change to this file */
+enum { DEVICE_MODULE_VERSION = 2 }; /* rises with every change to this file */
 
 typedef struct {
     int version;

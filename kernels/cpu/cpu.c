@@ -24,12 +24,17 @@ int cpu_instruction_sets(CpuInstructionSet sets[CPU_INSTRUCTION_SETS]) {
 }
 
 Device *cpu_open_with(const CpuInstructionSet *set, const DeviceRequest *request, Error *err) {
+    if (request->precision > PRECISION_FP32)
+        return fail(err, "the CPU computes in fp32 only, so this --precision needs a GPU"), NULL;
     Pool *pool = pool_new(request->threads, err);
     CpuDevice *cpu = pool ? memory_new(1, sizeof *cpu, err) : NULL;
     if (!cpu) return pool_free(pool), NULL;
     cpu->pool = pool;
-    cpu->device =
-        (Device){.ops = set->ops, .real_size = sizeof(float), .memory_bytes = machine_memory(""), .pass_tokens = 2048};
+    cpu->device = (Device){.ops = set->ops,
+                           .precision = PRECISION_FP32,
+                           .real_size = sizeof(float),
+                           .memory_bytes = machine_memory(""),
+                           .pass_tokens = 2048};
     snprintf(cpu->device.description, sizeof cpu->device.description, "CPU (%s, %s)", set->name,
              label_counted(pool_threads(pool), "thread").text);
     return &cpu->device;

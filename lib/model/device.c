@@ -26,7 +26,7 @@ static Device *open_cuda(const DeviceRequest *request, Error *err) {
 }
 
 Device *device_open(const DeviceOptions *options, DeviceKind *opened, Error *err) {
-    DeviceRequest request = {.threads = (int)options->threads};
+    DeviceRequest request = {(int)options->threads, options->precision, warning};
     Error no_gpu = {.message = "--device cpu asks for it"};
     Device *device = options->kind == DEVICE_CPU ? NULL : open_cuda(&request, &no_gpu);
     if (opened) *opened = device ? DEVICE_CUDA : DEVICE_CPU;
@@ -34,6 +34,7 @@ Device *device_open(const DeviceOptions *options, DeviceKind *opened, Error *err
     if (options->kind == DEVICE_CUDA) return fail(err, "--device cuda: %s", no_gpu.message), NULL;
     device = cpu_open(&request, err);
     if (device) note("using the %s: %s", device->description, no_gpu.message);
+    if (!device) fail_more(err, " (the CPU was chosen because %s)", no_gpu.message);
     return device;
 }
 

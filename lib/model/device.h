@@ -8,6 +8,7 @@ typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 
 typedef struct {
     DeviceKind kind;
+    Precision precision;
     int64_t threads;
 } DeviceOptions;
 
@@ -15,6 +16,8 @@ typedef struct {
 #define OPTIONS_DEVICE(Struct)                                                                                         \
     OPTION(Struct, CHOICE, device.kind, "device", "auto|cpu|cuda", "where to compute (auto: a GPU if one works)",      \
            .flags = OPTION_NOT_SAVED),                                                                                 \
+        OPTION(Struct, CHOICE, device.precision, "precision", PRECISION_CHOICES,                                       \
+               "of activations and products (auto: bf16 on a GPU that has it)"),                                       \
         OPTION(Struct, COUNT, device.threads, "threads", "N",                                                          \
                "CPU threads (all that are allowed); results do not depend on it", .min = 1, .max = 4096,               \
                .flags = OPTION_NOT_SAVED)

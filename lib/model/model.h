@@ -30,6 +30,8 @@ typedef struct {
     ModelUse use;
     Device *device;
 
+    const Batch *staged; /* already on the device for the next pass, or NULL */
+
     /* On the device. */
     float *weights, *gradients;
     void *working; /* the weights as the device's reals */
@@ -60,6 +62,9 @@ bool model_fetch(const Model *model, const float *array, const Param *param, flo
 
 /* Waits for the passes below, whose results on the host are not there before. */
 bool model_wait(const Model *model, Error *err);
+
+/* Sends a batch ahead. If the next pass is on that batch, which must not have changed, it does not send it again. */
+void model_stage(Model *model, const Batch *batch);
 
 /* The loss of each of the batch's targets, not weighted, and 0 where its weight is. */
 void model_score(Model *model, const Batch *batch, float *losses);

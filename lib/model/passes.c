@@ -2,6 +2,8 @@
    use that description. A residual addition is done by the norm that follows it. */
 #include "model/model.h"
 
+#include "base/arith.h"
+
 #include <math.h>
 
 typedef struct {
@@ -113,8 +115,8 @@ static Head head_of(const Model *model, int64_t first_token, int64_t tokens) {
     return (Head){in, weight(model, TOKEN_TABLE, NO_LAYER), tokens, model->config.width, model->config.vocab};
 }
 
-/* From ids on the host to model->final_out. */
-static void forward(const Pass *pass, const int32_t *ids) {
+/* From model->ids to model->final_out. */
+static void forward(const Pass *pass) {
     Model *model = pass->model;
     Device *device = model->device;
     const DeviceOps *ops = device->ops;
@@ -122,7 +124,6 @@ static void forward(const Pass *pass, const int32_t *ids) {
     const Norm final_norm = final_norm_of(pass);
 
     device->workspace = model->workspace;
-    ops->upload(device, model->ids, ids, (size_t)(pass->rows * pass->length) * sizeof *ids);
     ops->embed(device, &embed);
     for (int64_t layer = 0; layer < model->config.layers; layer++) {
         const Block block = block_of(pass, layer);
@@ -165,6 +166,15 @@ static void backward(const Pass *pass, void *d_narrow) {
     device->ops->embed_backward(device, &embed, &grad);
 }
 
+void model_stage(Model *model, const Batch *batch) {
+    Device *device = model->device;
+    const size_t tokens = (size_t)(batch->rows * batch->length);
+    device->ops->upload(device, model->ids, batch->ids, tokens * sizeof *batch->ids);
+    device->ops->upload(device, model->targets, batch->targets, tokens * sizeof *batch->targets);
+    device->ops->upload(device, model->target_weights, batch->weights, tokens * sizeof *batch->weights);
+    model->staged = batch;
+}
+
 static void score(Model *model, const Batch *batch, float *losses, bool with_gradients) {
     Device *device = model->device;
     const Pass pass = {model, batch->rows, batch->length, 0};
@@ -175,9 +185,9 @@ static void score(Model *model, const Batch *batch, float *losses, bool with_gra
         loss.d_in = model->branch; /* free once the forward pass is over */
         loss.d_weight = gradient(model, TOKEN_TABLE, NO_LAYER);
     }
-    device->ops->upload(device, model->targets, batch->targets, tokens * sizeof *batch->targets);
-    device->ops->upload(device, model->target_weights, batch->weights, tokens * sizeof *batch->weights);
-    forward(&pass, batch->ids);
+    if (model->staged != batch) model_stage(model, batch);
+    model->staged = NULL;
+    forward(&pass);
     device->ops->head_loss(device, &head, &loss);
     device->ops->download(device, losses, model->losses, tokens * sizeof *losses);
     if (with_gradients) backward(&pass, loss.d_in);
@@ -189,11 +199,13 @@ void model_accumulate(Model *model, const Batch *batch, float *losses) { score(m
 
 void model_decode(Model *model, const int32_t *ids, int64_t count, int64_t past, float *logits) {
     Device *device = model->device;
-    for (; count > model->use.tokens; count -= model->use.tokens, ids += model->use.tokens, past += model->use.tokens) {
-        forward(&(Pass){model, 1, model->use.tokens, past}, ids);
+    int64_t piece = 0;
+    for (int64_t done = 0; done < count; done += piece) {
+        piece = min64(model->use.tokens, count - done);
+        device->ops->upload(device, model->ids, ids + done, (size_t)piece * sizeof *ids);
+        forward(&(Pass){model, 1, piece, past + done});
     }
-    const Head head = head_of(model, count - 1, 1);
-    forward(&(Pass){model, 1, count, past}, ids);
+    const Head head = head_of(model, piece - 1, 1);
     device->ops->head_logits(device, &head, model->logits);
     device->ops->download(device, logits, model->logits, (size_t)model->config.vocab * sizeof *logits);
 }

@@ -32,9 +32,11 @@ static bool take_step(Loop *loop, int64_t step, bool last, Error *err) {
     }
     const double rate = (double)options->batch_tokens / (clock_seconds() - started);
     const double done = (double)(step + 1 - run->first_step) / (double)(options->schedule.steps - run->first_step);
+    const double peak = run->device->peak_flops, mfu = peak ? rate * trainer_flops_per_token(&run->trainer) / peak : 0;
     if (options->log_every && (step == run->first_step || last || due(step, options->log_every))) {
-        log_line("step %5lld  loss %7.4f  lr %.2e  grad norm %6.3f  %s tokens/s  %s left", (long long)step, result.loss,
-                 result.lr, result.grad_norm, label_count(llround(rate)).text,
+        log_line("step %5lld  loss %7.4f  lr %.2e  grad norm %6.3f  %s tokens/s%s  %s left", (long long)step,
+                 result.loss, result.lr, result.grad_norm, label_count(llround(rate)).text,
+                 peak ? path_of("  MFU %.1f%%", 100 * mfu).text : "",
                  label_duration(progress_seconds_left(&loop->progress, done)).text);
     }
     progress_update(&loop->progress, done, "step %lld, loss %.4f", (long long)step, result.loss);
@@ -44,6 +46,7 @@ static bool take_step(Loop *loop, int64_t step, bool last, Error *err) {
     json_put_real(line, "lr", result.lr);
     json_put_real(line, "grad_norm", result.grad_norm);
     json_put_real(line, "tokens_per_s", round(rate * 100) / 100);
+    if (peak) json_put_real(line, "mfu", mfu);
     json_put_int(line, "tokens", (step + 1) * options->batch_tokens);
     return metrics_write(&run->metrics, line, options->json, err);
 }

@@ -57,7 +57,7 @@ static bool make_plan(Run *run, Error *err) {
         return false;
 
     /* A resumed run keeps its micro-batch, and so its bits, unless that no longer fits. */
-    int64_t rows = max64(1, run->device->pass_tokens / options->seq_len);
+    int64_t rows = kind == DEVICE_CUDA ? INT64_MAX : max64(1, run->device->pass_tokens / options->seq_len);
     if (run->resumed) json_get_int(run->resumed->training, "micro-batch", 1, INT64_MAX, &rows);
     ModelConfig config = start ? start->config
                                : model_config_gpt2(options->layers, options->heads, options->width, options->context,

@@ -18,6 +18,24 @@ static void lay_out(void *context, Arena *arena) {
     trainer->grad_squares = arena_take(arena, FOR_OPTIMIZER, 1, sizeof(double));
 }
 
+static bool plan_fits(Trainer *trainer, int64_t micro_rows) {
+    Device *device = trainer->model->device;
+    trainer->micro_rows = micro_rows;
+    trainer->arena = arena_plan(device, lay_out, trainer);
+    return trainer->arena.used <= device->memory_bytes;
+}
+
+/* Finds the most rows that fit, or 1. The passes that a step then needs share its rows evenly. */
+static void shrink_to_fit(Trainer *trainer) {
+    const int64_t rows = trainer->order.rows_per_step;
+    int64_t fits = 1;
+    for (int64_t too_many = trainer->micro_rows; too_many - fits > 1;) {
+        int64_t middle = (fits + too_many) / 2;
+        *(plan_fits(trainer, middle) ? &fits : &too_many) = middle;
+    }
+    plan_fits(trainer, ceil_div(rows, ceil_div(rows, fits)));
+}
+
 bool trainer_plan(Trainer *trainer, const TrainOptions *options, const ModelConfig *config, Tokens tokens,
                   Device *device, int64_t micro_rows, bool fixed, Error *err) {
     const int64_t rows = options->batch_tokens / options->seq_len;
@@ -25,15 +43,12 @@ bool trainer_plan(Trainer *trainer, const TrainOptions *options, const ModelConf
         .options = options,
         .tokens = tokens,
         .order = {tokens.count, options->seq_len, rows, (uint64_t)options->seed, !options->no_shuffle},
+        .staged_step = -1,
         .micro_rows = min64(micro_rows, rows),
         .model = model_new(config, (ModelUse){.role = MODEL_TRAINS, .length = options->seq_len}, device, err),
     };
     if (!trainer->model) return false;
-    trainer->arena = arena_plan(device, lay_out, trainer);
-    while (!fixed && trainer->micro_rows > 1 && trainer->arena.used > device->memory_bytes) {
-        trainer->micro_rows /= 2;
-        trainer->arena = arena_plan(device, lay_out, trainer);
-    }
+    if (!plan_fits(trainer, trainer->micro_rows) && !fixed) shrink_to_fit(trainer);
     return true;
 }
 
@@ -59,20 +74,35 @@ bool trainer_allocate(Trainer *trainer, Error *err) {
     return trainer->spans && trainer->losses && batch_new(&trainer->batch, trainer->model->use.tokens, err);
 }
 
-bool trainer_accumulate(Trainer *trainer, int64_t step, Error *err) {
+/* Reads a step's micro-batch that begins at row `first`, and sends it to the device. */
+static bool stage_rows(Trainer *trainer, int64_t step, int64_t first, Error *err) {
     const RowOrder *order = &trainer->order;
     const float weight = 1 / (float)trainer->options->batch_tokens;
     Batch *batch = &trainer->batch;
     batch->length = order->length;
-    for (int64_t first = 0; first < order->rows_per_step; first += batch->rows) {
-        batch->rows = min64(trainer->micro_rows, order->rows_per_step - first);
-        for (int64_t row = 0; row < batch->rows; row++) {
-            if (!batch_fill_row(batch, row, &trainer->tokens, order_window(order, step, first + row), weight, err))
-                return false;
-        }
-        model_accumulate(trainer->model, batch, trainer->losses + first * order->length);
+    batch->rows = min64(trainer->micro_rows, order->rows_per_step - first);
+    trainer->staged_step = -1;
+    for (int64_t row = 0; row < batch->rows; row++) {
+        if (!batch_fill_row(batch, row, &trainer->tokens, order_window(order, step, first + row), weight, err))
+            return false;
+    }
+    model_stage(trainer->model, batch);
+    if (!first) trainer->staged_step = step;
+    return true;
+}
+
+static bool accumulate(Trainer *trainer, int64_t step, Error *err) {
+    for (int64_t first = 0; first < trainer->order.rows_per_step; first += trainer->batch.rows) {
+        if ((first || trainer->staged_step != step) && !stage_rows(trainer, step, first, err)) return false;
+        model_accumulate(trainer->model, &trainer->batch, trainer->losses + first * trainer->order.length);
     }
     return true;
+}
+
+double trainer_flops_per_token(const Trainer *trainer) {
+    const Model *model = trainer->model;
+    return 6 * ((double)model->params.parameters +
+                (double)(model->config.layers * model->config.width * trainer->order.length));
 }
 
 bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err) {
@@ -96,10 +126,12 @@ bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err
         .clip = options->clip,
     };
     double squares, sum = 0;
-    if (!trainer_accumulate(trainer, step, err)) return false;
+    if (!accumulate(trainer, step, err)) return false;
     device->ops->sum_squares(device, trainer->grad_squares, model->gradients, model->params.floats);
     device->ops->adamw(device, &update);
     device->ops->download(device, &squares, trainer->grad_squares, sizeof squares);
+    stage_rows(trainer, step + 1, 0,
+               err); /* while the device works; if it fails, the next step tries again and says so */
     if (!model_wait(model, err)) return false;
 
     for (int64_t i = 0; i < options->batch_tokens; i++) sum += trainer->losses[i];

@@ -19,7 +19,8 @@ typedef struct {
     AdamSpan *spans;
     int64_t span_count;
     Batch batch;
-    float *losses; /* of one step's targets */
+    int64_t staged_step; /* whose first rows the batch holds, or -1 */
+    float *losses;       /* of one step's targets */
 } Trainer;
 
 /* Plans memory, and takes none. `micro_rows` shrinks until the plan fits the device, unless it is `fixed`.
@@ -34,8 +35,8 @@ typedef struct {
     double loss, lr, grad_norm;
 } StepResult;
 
-/* Adds the gradient of a step's mean loss to the model's. */
-bool trainer_accumulate(Trainer *trainer, int64_t step, Error *err);
+/* Forward and backward, as MFU counts them: 6 for each parameter, and causal attention's. */
+double trainer_flops_per_token(const Trainer *trainer);
 
 /* Accumulates and updates. If the gradient's norm is not finite, weights and moments stay as they were. */
 bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err);

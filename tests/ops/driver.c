@@ -1,5 +1,6 @@
-/* Usage: ops-driver [MODULE...]
-   Tests the back end in each module, or with none, the CPU's on every instruction set that this processor has. */
+/* Usage: ops-driver [MODULE [PRECISION [PATTERN]]]
+   Tests the back end in a module, or with none, the CPU's on every instruction set that this processor has.
+   PATTERN, with * and ?, chooses tests by name. */
 #include "kernels/cpu/cpu.h"
 #include "model/device.h"
 #include "tests/ops/harness.h"
@@ -10,10 +11,21 @@ Device *device;
 
 static const char *module;
 static CpuInstructionSet instruction_set;
+static Precision precision;
+
+/* A back end that has fallen back on a slower way would hide a broken fast one. */
+static PRINTF_LIKE(1) void refuse_warning(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    vfprintf(stderr, format, args);
+    va_end(args);
+    fputs("\nops-driver: a warning is a failure\n", stderr);
+    exit(EXIT_FAILURE);
+}
 
 Device *open_device_under_test(int threads) {
     Error err;
-    DeviceRequest request = {.threads = threads};
+    DeviceRequest request = {threads, precision, refuse_warning};
     Device *opened =
         module ? device_open_module(module, &request, &err) : cpu_open_with(&instruction_set, &request, &err);
     if (opened) return opened;
@@ -32,14 +44,16 @@ static int run_all(void) {
 }
 
 int main(int argc, char **argv) {
+    static const Option choice = {.name = "precision", .value = PRECISION_CHOICES, .type = OPTION_CHOICE};
+    Error err;
+    if (argc > 2 && !option_store(&choice, argv[2], &precision, &err)) refuse_warning("%s", err.message);
+    if (argc > 3) cmocka_set_test_filter(argv[3]);
+    module = argc > 1 ? argv[1] : NULL;
+
     CpuInstructionSet sets[CPU_INSTRUCTION_SETS];
-    int failures = 0, count = argc > 1 ? argc - 1 : cpu_instruction_sets(sets);
-    for (int i = 0; i < count; i++) {
-        if (argc > 1) {
-            module = argv[1 + i];
-        } else {
-            instruction_set = sets[i];
-        }
+    int failures = 0, count = cpu_instruction_sets(sets);
+    for (int i = 0; i < (module ? 1 : count); i++) {
+        instruction_set = sets[i];
         failures += run_all();
     }
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;

@@ -34,27 +34,57 @@ static Array poisoned(size_t bytes, int64_t host_count) {
     char *base = device->ops->reserve(device, total, &err), *poison = host_memory(total);
     device->ops->upload(device, base, memset(poison, POISON, total), total);
     free(poison);
-    Array array = {base + GUARD, host_memory((size_t)host_count * sizeof(double)), host_count};
+    Array array = {base + GUARD, host_memory((size_t)host_count * sizeof(double)), host_count, 0};
     allocations[allocation_count++] = (struct Allocation){base, bytes, array.host};
     return array;
 }
 
-Array output_array(int64_t count) { return poisoned((size_t)count * sizeof(float), count); }
-
-void upload(Array array) {
-    float *values = host_memory((size_t)array.count * sizeof *values);
-    for (int64_t i = 0; i < array.count; i++) array.host[i] = values[i] = (float)array.host[i];
-    device->ops->upload(device, array.on_device, values, (size_t)array.count * sizeof *values);
-    free(values);
+static Array output_of(int64_t count, size_t size) {
+    Array array = poisoned((size_t)count * size, count);
+    array.size = size;
+    return array;
 }
 
-Array random_array(int64_t count, double size) {
-    Array array = output_array(count);
+Array output_reals(int64_t count) { return output_of(count, device->real_size); }
+Array output_floats(int64_t count) { return output_of(count, sizeof(float)); }
+
+static float nearest_bf16(double value) {
+    int exponent;
+    double fraction = frexp(value, &exponent);
+    return (float)ldexp(rint(fraction * 256), exponent - 8);
+}
+
+static float stored(double value, size_t size) { return size == sizeof(float) ? (float)value : nearest_bf16(value); }
+double as_real(double value) { return stored(value, device->real_size); }
+
+/* A bf16 is the upper half of a float. */
+static char *stored_part(float *value, size_t size) { return (char *)(value + 1) - size; }
+
+void upload(Array array) {
+    char *bytes = host_memory((size_t)array.count * array.size);
+    for (int64_t i = 0; i < array.count; i++) {
+        float value = stored(array.host[i], array.size);
+        array.host[i] = value;
+        memcpy(bytes + (size_t)i * array.size, stored_part(&value, array.size), array.size);
+    }
+    device->ops->upload(device, array.on_device, bytes, (size_t)array.count * array.size);
+    free(bytes);
+}
+
+static Array randomise(Array array, double size, bool short_values) {
     uint64_t key = next_key++;
-    for (int64_t i = 0; i < count; i++) array.host[i] = size * (4 * random_uniform(key, (uint64_t)i) - 2);
+    for (int64_t i = 0; i < array.count; i++) {
+        double value = size * (4 * random_uniform(key, (uint64_t)i) - 2);
+        array.host[i] = short_values ? nearest_bf16(value) : value;
+    }
     upload(array);
     return array;
 }
+
+Array random_reals(int64_t count, double size) {
+    return randomise(output_reals(count), size, device->precision != PRECISION_FP32);
+}
+Array random_floats(int64_t count, double size) { return randomise(output_floats(count), size, false); }
 
 const int32_t *random_ids(int32_t *ids, int64_t count, int64_t limit) {
     uint64_t key = next_key++;
@@ -71,15 +101,18 @@ void provide_workspace(Extent extent) {
 }
 
 void assert_matches_named(Array array, double tolerance, const char *name) {
-    float *found = host_memory((size_t)array.count * sizeof *found);
-    fetch(found, array.on_device, (size_t)array.count * sizeof *found);
+    char *bytes = host_memory((size_t)array.count * array.size);
+    fetch(bytes, array.on_device, (size_t)array.count * array.size);
     double largest = 0.1; /* an array that is all zeros in theory may hold rounding errors */
     for (int64_t i = 0; i < array.count; i++) largest = fmax(largest, fabs(array.host[i]));
     for (int64_t i = 0; i < array.count; i++) {
-        if (fabs(found[i] - array.host[i]) <= tolerance * largest) continue;
-        stop_test("%s: %s[%lld] is %.9g, not %.9g", case_name, name, (long long)i, found[i], array.host[i]);
+        float found = 0;
+        memcpy(stored_part(&found, array.size), bytes + (size_t)i * array.size, array.size);
+        double storing = array.size == sizeof(float) ? 0 : fabs(array.host[i]) / 256;
+        if (fabs(found - array.host[i]) <= tolerance * largest + storing) continue;
+        stop_test("%s: %s[%lld] is %.9g, not %.9g", case_name, name, (long long)i, found, array.host[i]);
     }
-    free(found);
+    free(bytes);
 }
 
 void describe_case(const char *format, ...) {

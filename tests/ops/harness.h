@@ -13,13 +13,25 @@ typedef struct {
     void *on_device; /* between guard zones that must stay untouched */
     double *host;
     int64_t count;
+    size_t size; /* of an element on the device */
 } Array;
 
 /* An input, or a gradient that is added to: the same seeded values, of about this size, on both sides. */
-Array random_array(int64_t count, double size);
+Array random_reals(int64_t count, double size);
+Array random_floats(int64_t count, double size);
 
 /* An output: zeros on the host and NaN on the device, so that whatever is not written shows. */
-Array output_array(int64_t count);
+Array output_reals(int64_t count);
+Array output_floats(int64_t count);
+
+/* What the device would keep of a value that it stored as a real. */
+double as_real(double value);
+
+/* Tolerances. Outside fp32, real inputs have only the digits of a bf16, so that their products are exact in every
+   precision, and most results are as close as float sums allow. The other is for a result that is made from values
+   which the device has rounded. */
+#define EXACT 1e-5
+#define ROUNDED (device->precision == PRECISION_BF16 ? 1e-2 : device->precision == PRECISION_TF32 ? 2e-3 : EXACT)
 
 /* Ids below `limit`, which are written to `ids` too. */
 const int32_t *random_ids(int32_t *ids, int64_t count, int64_t limit);
@@ -30,7 +42,7 @@ void upload(Array array);
 /* Gives the device exactly the workspace that it asks for, full of NaN. */
 void provide_workspace(Extent extent);
 
-/* Every element is within `tolerance` of the host's, relative to the largest of those. */
+/* Every element is within `tolerance` of the host's, relative to the largest of those, before it was stored. */
 #define assert_matches(array, tolerance) assert_matches_named(array, tolerance, #array)
 void assert_matches_named(Array array, double tolerance, const char *name);
 

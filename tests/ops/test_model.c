@@ -1,5 +1,6 @@
 /* The whole model on the device under test. */
 #include "base/random.h"
+#include "kernels/cpu/cpu.h"
 #include "model/device.h"
 #include "model/model.h"
 #include "tests/ops/harness.h"
@@ -78,6 +79,7 @@ static void fetch_gradient(const Subject *subject, int64_t index, float *values)
 
 /* Along the gradient itself, where the slope is steepest, and along a random direction. */
 static void every_tensors_gradient_passes_finite_differences(void **state) {
+    if (device->precision != PRECISION_FP32) skip(); /* so small a step is lost in rounding */
     Subject subject;
     subject_open(&subject, device, &SMALL, MODEL_TRAINS, 2, 2 * SMALL.context);
     model_accumulate(subject.model, &subject.batch, subject.losses);
@@ -106,6 +108,37 @@ static void every_tensors_gradient_passes_finite_differences(void **state) {
     subject_close(&subject);
 }
 
+/* Two micro-batches, so that every gradient is added to. */
+static void every_tensors_gradient_matches_the_portable_cpus(void **state) {
+    static const ModelConfig config = {
+        .layers = 2, .heads = 2, .width = 64, .mlp_width = 256, .context = 70, .vocab = 300, .norm_epsilon = 1e-5};
+    const double tolerance = device->precision == PRECISION_FP32 ? 1e-4 : 5 * ROUNDED;
+    Error err;
+    CpuInstructionSet sets[CPU_INSTRUCTION_SETS];
+    Device *cpu = cpu_open_with(&sets[cpu_instruction_sets(sets) - 1], &(DeviceRequest){.threads = 1}, &err);
+    assert_ok(cpu, err);
+    Subject ours, theirs;
+    subject_open(&ours, device, &config, MODEL_TRAINS, 2, 2 * config.context);
+    subject_open(&theirs, cpu, &config, MODEL_TRAINS, 2, 2 * config.context);
+    for (int pass = 0; pass < 2; pass++) {
+        model_accumulate(ours.model, &ours.batch, ours.losses);
+        model_accumulate(theirs.model, &theirs.batch, theirs.losses);
+    }
+    for (int64_t p = 0; p < ours.model->params.count; p++) {
+        const Param *param = &ours.model->params.items[p];
+        double gap = 0, length = 0;
+        fetch_gradient(&ours, p, ours.values);
+        fetch_gradient(&theirs, p, theirs.values);
+        for (int64_t i = 0; i < param->count; i++)
+            gap = hypot(gap, ours.values[i] - theirs.values[i]), length = hypot(length, theirs.values[i]);
+        if (!(gap < tolerance * length)) stop_test("%s: the relative error is %g", param->name, gap / length);
+    }
+    subject_close(&ours);
+    subject_close(&theirs);
+    device_close(cpu);
+}
+
+/* On a GPU, which takes no threads, the order in which blocks and warps run changes no bit. */
 static void the_thread_count_changes_no_bit(void **state) {
     static const ModelConfig config = {
         .layers = 1, .heads = 2, .width = 100, .mlp_width = 300, .context = 101, .vocab = 9000, .norm_epsilon = 1e-5};
@@ -145,16 +178,18 @@ static void decoding_through_the_cache_gives_the_losses_of_a_whole_pass(void **s
         double sum = 0;
         for (int64_t id = 0; id < SMALL.vocab; id++) sum += expf(logits[id]);
         int64_t last = past + pieces[i] - 1;
-        assert_near(log(sum) - logits[whole.batch.targets[last]], whole.losses[last], 1e-5);
+        assert_near(log(sum) - logits[whole.batch.targets[last]], whole.losses[last],
+                    device->precision == PRECISION_FP32 ? EXACT : 5 * ROUNDED);
     }
     subject_close(&whole);
     subject_close(&cached);
 }
 
 static const struct CMUnitTest TESTS[] = {
-    cmocka_unit_test(every_tensors_gradient_passes_finite_differences),
+    cmocka_unit_test(every_tensors_gradient_matches_the_portable_cpus),
     cmocka_unit_test(the_thread_count_changes_no_bit),
     cmocka_unit_test(decoding_through_the_cache_gives_the_losses_of_a_whole_pass),
+    cmocka_unit_test(every_tensors_gradient_passes_finite_differences),
 };
 
 const TestList MODEL_TESTS = {TESTS, COUNT_OF(TESTS)};

@@ -3,8 +3,6 @@
 #include "tests/ops/harness.h"
 #include "tests/ops/reference.h"
 
-static const double TOLERANCE = 1e-5;
-
 static Extent extent_of(int64_t tokens, int64_t width, int64_t other) {
     return (Extent){.tokens = tokens,
                     .length = tokens,
@@ -16,14 +14,15 @@ static Extent extent_of(int64_t tokens, int64_t width, int64_t other) {
 }
 
 static void embedding_sums_two_rows_and_scatters_their_gradient(void **state) {
-    static const int64_t cases[][4] = {{1, 1, 1, 0}, {3, 7, 5, 0}, {2, 33, 64, 0}, {1, 5, 67, 9}, {5, 20, 200, 0}};
+    static const int64_t cases[][4] = {{1, 1, 1, 0},  {3, 7, 5, 0},    {2, 33, 64, 0},
+                                       {1, 5, 67, 9}, {5, 20, 200, 0}, {7, 100, 8, 0}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
         const int64_t rows = cases[c][0], length = cases[c][1], width = cases[c][2], first = cases[c][3], vocab = 11;
         describe_case("%ld x %ld, width %ld", rows, length, width);
-        int32_t ids[100];
-        Array tokens = random_array(vocab * width, 1), positions = random_array((first + length) * width, 1);
-        Array d_tokens = random_array(tokens.count, 1), d_positions = random_array(positions.count, 1);
-        Array out = output_array(rows * length * width), d_out = random_array(out.count, 1);
+        int32_t ids[700];
+        Array tokens = random_reals(vocab * width, 1), positions = random_reals((first + length) * width, 1);
+        Array d_tokens = random_floats(tokens.count, 1), d_positions = random_floats(positions.count, 1);
+        Array out = output_reals(rows * length * width), d_out = random_reals(out.count, 1);
         Embed op = {out.on_device,
                     random_ids(ids, rows * length, vocab),
                     tokens.on_device,
@@ -42,9 +41,9 @@ static void embedding_sums_two_rows_and_scatters_their_gradient(void **state) {
             d_tokens.host[token] += d_out.host[i];
             d_positions.host[position] += d_out.host[i];
         }
-        assert_matches(out, TOLERANCE);
-        assert_matches(d_tokens, TOLERANCE);
-        assert_matches(d_positions, TOLERANCE);
+        assert_matches(out, EXACT);
+        assert_matches(d_tokens, EXACT);
+        assert_matches(d_positions, EXACT);
         end_case();
     }
 }
@@ -54,15 +53,15 @@ typedef enum { NO_BRANCH, BRANCH, BRANCH_IN_PLACE } NormForm;
 static void check_norm(int64_t tokens, int64_t width, NormForm form) {
     describe_case("%ld tokens, width %ld, form %d", tokens, width, form);
     const int64_t count = tokens * width;
-    Array in = random_array(count, 1), branch = random_array(count, 1), weight = random_array(width, 1),
-          bias = random_array(width, 1);
+    Array in = random_reals(count, 1), branch = random_reals(count, 1), weight = random_reals(width, 1),
+          bias = random_reals(width, 1);
     for (int64_t i = 0; i < count; i++) in.host[i] += 5; /* a mean that a one-pass variance would feel */
     upload(in);
-    Array sum = form == BRANCH ? output_array(count) : in, out = output_array(count), d_out = random_array(count, 1);
-    Array d_sum = random_array(count, 1), d_weight = random_array(width, 1), d_bias = random_array(width, 1);
+    Array sum = form == BRANCH ? output_reals(count) : in, out = output_reals(count), d_out = random_reals(count, 1);
+    Array d_sum = random_reals(count, 1), d_weight = random_floats(width, 1), d_bias = random_floats(width, 1);
     Norm op = {out.on_device,
                form ? sum.on_device : NULL,
-               output_array(2 * tokens).on_device,
+               output_floats(2 * tokens).on_device,
                in.on_device,
                form ? branch.on_device : NULL,
                weight.on_device,
@@ -75,20 +74,20 @@ static void check_norm(int64_t tokens, int64_t width, NormForm form) {
     device->ops->norm_backward(device, &op,
                                &(NormGrad){d_sum.on_device, d_weight.on_device, d_bias.on_device, d_out.on_device});
 
-    for (int64_t i = 0; form && i < count; i++) sum.host[i] = in.host[i] + branch.host[i];
+    for (int64_t i = 0; form && i < count; i++) sum.host[i] = as_real(in.host[i] + branch.host[i]);
     reference_norm(out.host, sum.host, weight.host, bias.host, tokens, width, op.epsilon);
     reference_norm_backward(d_sum.host, d_weight.host, d_bias.host, d_out.host, sum.host, weight.host, tokens, width,
                             op.epsilon);
-    assert_matches(sum, TOLERANCE);
-    assert_matches(out, TOLERANCE);
-    assert_matches(d_sum, TOLERANCE);
-    assert_matches(d_weight, TOLERANCE);
-    assert_matches(d_bias, TOLERANCE);
+    assert_matches(sum, EXACT);
+    assert_matches(out, EXACT);
+    assert_matches(d_sum, EXACT);
+    assert_matches(d_weight, EXACT);
+    assert_matches(d_bias, EXACT);
     end_case();
 }
 
 static void norm_matches_with_and_without_a_residual_branch(void **state) {
-    static const int64_t cases[][2] = {{1, 1}, {2, 3}, {5, 16}, {33, 65}, {70, 129}, {3, 768}};
+    static const int64_t cases[][2] = {{1, 1}, {2, 3}, {5, 16}, {33, 65}, {70, 129}, {3, 768}, {4200, 8}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
         for (NormForm form = NO_BRANCH; form <= BRANCH_IN_PLACE; form++) check_norm(cases[c][0], cases[c][1], form);
     }
@@ -97,12 +96,13 @@ static void norm_matches_with_and_without_a_residual_branch(void **state) {
 /* `fused` adds the bias, this layer's GELU, and the derivative of the GELU before it. */
 static void check_linear(LinearShape shape, bool fused) {
     describe_case("%ld tokens, %ld to %ld%s", shape.tokens, shape.inputs, shape.outputs, fused ? ", fused" : "");
-    Array in = random_array(shape.tokens * shape.inputs, 1), bias = random_array(shape.outputs, 1);
-    Array weight = random_array(shape.outputs * shape.inputs, 2 / sqrt((double)shape.inputs));
-    Array out = output_array(shape.tokens * shape.outputs), before = output_array(out.count),
-          d_out = random_array(out.count, 1);
-    Array d_in = output_array(in.count), d_weight = random_array(weight.count, 1), d_bias = random_array(bias.count, 1);
-    Array source_before = random_array(in.count, 3);
+    Array in = random_reals(shape.tokens * shape.inputs, 1), bias = random_reals(shape.outputs, 1);
+    Array weight = random_reals(shape.outputs * shape.inputs, 2 / sqrt((double)shape.inputs));
+    Array out = output_reals(shape.tokens * shape.outputs), before = output_reals(out.count),
+          d_out = random_reals(out.count, 1);
+    Array d_in = output_reals(in.count), d_weight = random_floats(weight.count, 1),
+          d_bias = random_floats(bias.count, 1);
+    Array source_before = random_reals(in.count, 3);
     Linear source = {.before = source_before.on_device, .activation = ACTIVATION_GELU_TANH};
     Linear op = {out.on_device, NULL,         in.on_device,  weight.on_device, NULL,
                  shape.tokens,  shape.inputs, shape.outputs, ACTIVATION_NONE};
@@ -120,11 +120,11 @@ static void check_linear(LinearShape shape, bool fused) {
                               shape);
     for (int64_t i = 0; i < out.count; i++) out.host[i] = fused ? reference_gelu(before.host[i]) : before.host[i];
     for (int64_t i = 0; fused && i < in.count; i++) d_in.host[i] *= reference_gelu_slope(source_before.host[i]);
-    if (fused) assert_matches(before, TOLERANCE);
-    assert_matches(out, TOLERANCE);
-    assert_matches(d_in, TOLERANCE);
-    assert_matches(d_weight, TOLERANCE);
-    assert_matches(d_bias, TOLERANCE);
+    if (fused) assert_matches(before, ROUNDED);
+    assert_matches(out, fused ? ROUNDED : EXACT);
+    assert_matches(d_in, fused ? ROUNDED : EXACT);
+    assert_matches(d_weight, EXACT);
+    assert_matches(d_bias, EXACT);
     end_case();
 }
 
@@ -142,7 +142,7 @@ static void gelu_holds_from_far_below_zero_to_far_above(void **state) {
     static const double inputs[] = {-1e6, -200, -11, -5, -1e-3, 0, 1e-3, 0.5, 3, 11, 200, 1e6};
     for (int c = 0; c < COUNT_OF(inputs); c++) {
         describe_case("GELU(%g)", inputs[c]);
-        Array in = random_array(1, 1), one = random_array(1, 1), out = output_array(1), d_in = output_array(1);
+        Array in = random_reals(1, 1), one = random_reals(1, 1), out = output_reals(1), d_in = output_reals(1);
         in.host[0] = inputs[c], one.host[0] = 1;
         upload(in), upload(one);
         Linear op = {out.on_device, NULL, in.on_device, one.on_device, NULL, 1, 1, 1, ACTIVATION_GELU_TANH};
@@ -150,11 +150,11 @@ static void gelu_holds_from_far_below_zero_to_far_above(void **state) {
         provide_workspace(extent_of(1, 1, 1));
         device->ops->linear(device, &op);
         device->ops->linear_backward(
-            device, &op, &(LinearGrad){d_in.on_device, random_array(1, 1).on_device, NULL, one.on_device, &source});
+            device, &op, &(LinearGrad){d_in.on_device, random_floats(1, 1).on_device, NULL, one.on_device, &source});
         out.host[0] = reference_gelu(in.host[0]);
         d_in.host[0] = reference_gelu_slope(in.host[0]);
-        assert_matches(out, TOLERANCE);
-        assert_matches(d_in, TOLERANCE);
+        assert_matches(out, ROUNDED);
+        assert_matches(d_in, ROUNDED);
         end_case();
     }
 }
@@ -170,46 +170,47 @@ static Attention attention_of(AttentionShape shape, Array out, Array log_sums, A
 static void attention_matches_across_many_tiles(void **state) {
     static const AttentionShape cases[] = {{1, 1, 1, 1, 1},         {2, 5, 3, 3, 0.5},      {1, 32, 2, 32, 0.125},
                                            {2, 33, 2, 17, 0.25},    {1, 97, 1, 80, 0.125},  {2, 200, 2, 8, 0.375},
-                                           {1, 64, 1, 300, 0.0625}, {1, 1024, 1, 64, 0.125}};
+                                           {1, 64, 1, 300, 0.0625}, {2, 129, 2, 64, 0.125}, {2, 150, 3, 128, 0.125},
+                                           {1, 300, 2, 32, 0.25},   {3, 1, 2, 64, 0.125},   {1, 1024, 1, 64, 0.125}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
         const AttentionShape shape = cases[c];
-        Array out = output_array(shape.rows * shape.length * shape.heads * shape.head_size),
-              d_out = random_array(out.count, 1);
-        Array qkv = random_array(3 * out.count, 1.3), d_qkv = output_array(qkv.count),
-              log_sums = output_array(out.count / shape.head_size);
+        Array out = output_reals(shape.rows * shape.length * shape.heads * shape.head_size),
+              d_out = random_reals(out.count, 1);
+        Array qkv = random_reals(3 * out.count, 1.3), d_qkv = output_reals(qkv.count),
+              log_sums = output_floats(out.count / shape.head_size);
         Attention op = attention_of(shape, out, log_sums, qkv);
         device->ops->attention(device, &op);
         device->ops->attention_backward(device, &op, &(AttentionGrad){d_qkv.on_device, d_out.on_device});
         reference_attention(out.host, log_sums.host, d_qkv.host, d_out.host, qkv.host, shape);
-        assert_matches(out, TOLERANCE);
-        assert_matches(log_sums, TOLERANCE);
-        assert_matches(d_qkv, TOLERANCE);
+        assert_matches(out, ROUNDED);
+        assert_matches(log_sums, EXACT);
+        assert_matches(d_qkv, ROUNDED);
         end_case();
     }
 }
 
 static void attention_survives_scores_whose_exponentials_overflow(void **state) {
-    const AttentionShape shape = {1, 130, 1, 16, 1};
-    Array out = output_array(130L * 16), qkv = random_array(3 * out.count, 4), log_sums = output_array(130);
+    const AttentionShape shape = {1, 130, 1, 32, 0.75};
+    Array out = output_reals(130L * 32), qkv = random_reals(3 * out.count, 4), log_sums = output_floats(130);
     Attention op = attention_of(shape, out, log_sums, qkv);
     device->ops->attention(device, &op);
     reference_attention(out.host, log_sums.host, NULL, NULL, qkv.host, shape);
     assert_true(log_sums.host[129] > 89);
-    assert_matches(out, 10 * TOLERANCE); /* a score of 300 is itself rounded by 3e-5 */
-    assert_matches(log_sums, TOLERANCE);
+    assert_matches(out, fmax(ROUNDED, 10 * EXACT)); /* a score of 300 is itself rounded by 3e-5 */
+    assert_matches(log_sums, EXACT);
     end_case();
 }
 
 static void cached_attention_in_pieces_equals_attention_on_the_whole(void **state) {
-    static const int64_t pieces[] = {1, 1, 3, 40, 1, 5, 70, 4, 1, 97, 1, 1};
-    static const AttentionShape cases[] = {{1, 225, 3, 5, 0.5}, {1, 225, 2, 64, 0.125}};
+    static const int64_t pieces[] = {1, 1, 3, 40, 1, 5, 70, 4, 1, 97, 1, 40, 1};
+    static const AttentionShape cases[] = {{1, 265, 3, 5, 0.5}, {1, 265, 2, 64, 0.125}, {1, 265, 1, 80, 0.125}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
         const AttentionShape shape = cases[c];
         const int64_t width = shape.heads * shape.head_size;
-        Array out = output_array(shape.length * width), qkv = random_array(3 * out.count, 1.3),
-              log_sums = output_array(shape.length * shape.heads);
+        Array out = output_reals(shape.length * width), qkv = random_reals(3 * out.count, 1.3),
+              log_sums = output_floats(shape.length * shape.heads);
         Attention op = attention_of(shape, out, log_sums, qkv);
-        KeyValueCache cache = {output_array(2 * out.count).on_device, shape.length, 0};
+        KeyValueCache cache = {output_reals(2 * out.count).on_device, shape.length, 0};
         for (int i = 0; i < COUNT_OF(pieces); cache.past += pieces[i++]) {
             op.length = pieces[i];
             op.qkv = (char *)qkv.on_device + (size_t)(cache.past * 3 * width) * device->real_size;
@@ -217,7 +218,7 @@ static void cached_attention_in_pieces_equals_attention_on_the_whole(void **stat
             device->ops->attention_cached(device, &op, &cache);
         }
         reference_attention(out.host, log_sums.host, NULL, NULL, qkv.host, shape);
-        assert_matches(out, TOLERANCE);
+        assert_matches(out, ROUNDED);
         end_case();
     }
 }
@@ -226,14 +227,14 @@ static void cached_attention_in_pieces_equals_attention_on_the_whole(void **stat
 static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     const int64_t tokens = shape.tokens, width = shape.inputs, vocab = shape.outputs;
     describe_case("%ld tokens, width %ld, %ld ids", tokens, width, vocab);
-    int32_t targets[1000];
-    Array in = random_array(tokens * width, 1), weights = random_array(tokens, 1);
-    Array table = random_array(round_up(vocab, VOCAB_MULTIPLE) * width, logit_size / sqrt((double)width));
+    int32_t targets[9000];
+    Array in = random_reals(tokens * width, 1), weights = random_floats(tokens, 1);
+    Array table = random_reals(round_up(vocab, VOCAB_MULTIPLE) * width, logit_size / sqrt((double)width));
     for (int64_t i = vocab * width; i < table.count; i++) table.host[i] = 0;
     for (int64_t t = skip - 1; t < tokens; t += skip) weights.host[t] = 0;
     upload(table), upload(weights);
-    Array logits = output_array(tokens * vocab), losses = output_array(tokens), losses_alone = output_array(tokens);
-    Array d_in = output_array(in.count), d_table = random_array(table.count, 1);
+    Array logits = output_floats(tokens * vocab), losses = output_floats(tokens), losses_alone = output_floats(tokens);
+    Array d_in = output_reals(in.count), d_table = random_floats(table.count, 1);
     Head op = {in.on_device, table.on_device, tokens, width, vocab};
     HeadLoss loss = {losses.on_device, random_ids(targets, tokens, vocab), weights.on_device, d_in.on_device,
                      d_table.on_device};
@@ -244,16 +245,19 @@ static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     device->ops->head_logits(device, &op, logits.on_device);
 
     reference_linear(logits.host, in.host, table.host, NULL, shape);
-    assert_matches(logits, TOLERANCE);
+    assert_matches(logits, EXACT);
     for (int64_t t = 0; t < tokens; t++) {
-        double value = reference_cross_entropy(logits.host + t * vocab, vocab, targets[t], weights.host[t]);
-        losses.host[t] = losses_alone.host[t] = weights.host[t] == 0 ? 0 : value;
+        double *row = logits.host + t * vocab, *unrounded = test_malloc((size_t)vocab * sizeof *row);
+        for (int64_t id = 0; id < vocab; id++) unrounded[id] = row[id], row[id] = as_real(row[id]);
+        losses.host[t] = reference_cross_entropy(row, vocab, targets[t], weights.host[t]) * (weights.host[t] != 0);
+        losses_alone.host[t] = reference_cross_entropy(unrounded, vocab, targets[t], 0) * (weights.host[t] != 0);
+        test_free(unrounded);
     }
     reference_linear_backward(d_in.host, d_table.host, NULL, logits.host, in.host, table.host, shape);
-    assert_matches(losses, TOLERANCE);
-    assert_matches(losses_alone, TOLERANCE);
-    assert_matches(d_in, TOLERANCE);
-    assert_matches(d_table, TOLERANCE);
+    assert_matches(losses, ROUNDED);
+    assert_matches(losses_alone, EXACT);
+    assert_matches(d_in, ROUNDED);
+    assert_matches(d_table, ROUNDED);
     end_case();
 }
 
@@ -263,6 +267,7 @@ static void head_gives_logits_losses_and_gradients_without_the_padding(void **st
     check_head((LinearShape){17, 300, 241}, 2, 5);
     check_head((LinearShape){256, 16, 480}, 2, 999);
     check_head((LinearShape){700, 9, 515}, 2, 7);
+    check_head((LinearShape){8200, 8, 20}, 2, 7);
     check_head((LinearShape){19, 12, 50257}, 3, 4);
 }
 
@@ -273,10 +278,10 @@ static void head_survives_logits_whose_exponentials_overflow(void **state) {
 static void head_with_no_weighted_token_gives_zeros(void **state) { check_head((LinearShape){40, 8, 300}, 1, 1); }
 
 static void sum_of_squares_matches(void **state) {
-    static const int64_t counts[] = {1, 7, 1025, 300001};
+    static const int64_t counts[] = {1, 7, 1025, 2200001};
     for (int c = 0; c < COUNT_OF(counts); c++) {
         Error err;
-        Array values = random_array(counts[c], 3), sum = output_array(2);
+        Array values = random_floats(counts[c], 3), sum = output_floats(2);
         double found, expected = 0;
         provide_workspace(extent_of(1, 1, 1));
         device->ops->sum_squares(device, sum.on_device, values.on_device, values.count);
@@ -292,8 +297,8 @@ static void check_adamw(double norm, double clip, int64_t update) {
     static const AdamSpan spans[] = {{0, 3, 0.5F}, {128, 70001, 0}, {70144, 131, 0.25F}};
     describe_case("norm %g, clip %g, update %ld", norm, clip, update);
     const int64_t count = 70400;
-    Array weights = random_array(count, 1), working = random_array(count, 1), gradients = random_array(count, 1);
-    Array m = random_array(count, 0.1), v = random_array(count, 0.1), squares = output_array(2);
+    Array weights = random_floats(count, 1), working = random_reals(count, 1), gradients = random_floats(count, 1);
+    Array m = random_floats(count, 0.1), v = random_floats(count, 0.1), squares = output_floats(2);
     for (int64_t i = 0; i < count; i++) v.host[i] = fabs(v.host[i]);
     upload(v);
     device->ops->upload(device, squares.on_device, &(double){norm * norm}, sizeof(double));
@@ -324,10 +329,10 @@ static void check_adamw(double norm, double clip, int64_t update) {
             gradients.host[i] = 0;
         }
     }
-    assert_matches(weights, TOLERANCE);
-    assert_matches(working, TOLERANCE);
-    assert_matches(m, TOLERANCE);
-    assert_matches(v, TOLERANCE);
+    assert_matches(weights, EXACT);
+    assert_matches(working, EXACT);
+    assert_matches(m, EXACT);
+    assert_matches(v, EXACT);
     assert_matches(gradients, 0);
     end_case();
 }
@@ -343,7 +348,36 @@ static void adamw_keeps_a_non_finite_gradient_from_the_weights(void **state) {
     check_adamw(INFINITY, 0, 3);
 }
 
+static void floats_become_the_nearest_reals(void **state) {
+    Array floats = random_floats(2055, 1), reals = output_reals(floats.count);
+    device->ops->to_reals(device, reals.on_device, floats.on_device, floats.count);
+    for (int64_t i = 0; i < floats.count; i++) reals.host[i] = floats.host[i];
+    assert_matches(reals, 0);
+    end_case();
+}
+
+/* Nothing waits between the copies, and they are larger than any buffer on the way. */
+static void copies_keep_their_order_and_free_the_hosts_bytes_at_once(void **state) {
+    enum { BYTES = 35000001 };
+    Error err;
+    char *memory = device->ops->reserve(device, BYTES, &err), *host = test_malloc(BYTES),
+         *back = test_malloc(2L * BYTES);
+    for (long round = 0; round < 2; round++) {
+        for (long i = 0; i < BYTES; i++) host[i] = (char)((i + round) % 127);
+        device->ops->upload(device, memory, host, BYTES);
+        device->ops->download(device, back + round * BYTES, memory, BYTES);
+    }
+    assert_ok(device->ops->wait(device, &err), err);
+    assert_int_equal(memcmp(back + BYTES, host, BYTES), 0);
+    assert_int_equal(memcmp(back + 1, host, BYTES - 1), 0);
+    device->ops->release(device, memory, BYTES);
+    test_free(host);
+    test_free(back);
+}
+
 static const struct CMUnitTest TESTS[] = {
+    cmocka_unit_test(copies_keep_their_order_and_free_the_hosts_bytes_at_once),
+    cmocka_unit_test(floats_become_the_nearest_reals),
     cmocka_unit_test(embedding_sums_two_rows_and_scatters_their_gradient),
     cmocka_unit_test(norm_matches_with_and_without_a_residual_branch),
     cmocka_unit_test(linear_matches_plain_and_with_bias_and_gelu),
