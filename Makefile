@@ -1,11 +1,14 @@
-# make                  build the tools into build/bin
+# make                  build the tools into build/bin, and the CUDA module if there is an nvcc
 # make demo             from text to samples in a few minutes; CORPUS=file for your own text
 # make test             every test that needs no GPU or download
 # make lint             formatting, static analysis, and the man pages' syntax
 # make check-reference  comparisons with PyTorch, transformers and tiktoken
 # make bench            training speed beside PyTorch
+# make sim              the CUDA module built to run on the CPU, for tests
+# make gpu-check        everything that needs a real GPU
+# make gpu-kit          the same, packed for a machine without packages or network
 #
-# `make` installs nothing. The others first install the system packages that they lack.
+# `make` installs nothing. demo, test, lint, check-reference and bench first install the system packages that they lack.
 
 BUILD ?= build
 CFLAGS ?= -O2 -g
@@ -34,15 +37,16 @@ LIBRARY_OBJECTS := $(call objects,$(wildcard lib/*/*.c kernels/cpu/*.c)) \
                    $(foreach isa,$(ISAS),$(call isa_objects,$(isa))) \
                    $(BUILD)/embedded/GPT2_FILES.o $(BUILD)/embedded/PRESET_FILES.o
 
-.PHONY: all demo clean
+.PHONY: all programs demo clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 
-all: $(TOOLS) $(MANUAL)
+all: programs cuda
+programs: $(TOOLS) $(MANUAL)
 
 demo:
 	@pipelines/setup.sh build $(if $(CORPUS),,demo)
-	@$(MAKE) $(JOBS) all
+	@$(MAKE) $(JOBS) programs $(if $(shell command -v nvidia-smi),cuda)
 	@PATH="$(abspath $(BUILD)/bin):$$PATH" pipelines/demo.sh $(BUILD)/demo $(if $(CORPUS),"$(CORPUS)")
 
 clean:
@@ -89,5 +93,6 @@ $(BUILD)/dependencies-found:
 	@echo "building for the CPU ($(ISAS)) in $(BUILD)"
 	@touch $@
 
+include kernels/cuda/cuda.mk
 include tests/tests.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

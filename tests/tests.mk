@@ -8,14 +8,17 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 # Public files for check-reference; pipelines/fetch.sh gets what it can of those that are not there.
 DATA ?= ../shared/data
 
-C_FILES = $(shell find kernels lib tools tests -name '*.[ch]')
+C_FILES = $(shell find kernels lib tools tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 SHELL_FILES = .ci/run $(shell find lib pipelines tests -name '*.sh' -o -name '*.bash' -o -name '*.bats')
 
-.PHONY: test run-tests lint format check-reference bench
+include tests/sim/sim.mk
+
+.PHONY: test run-tests run-cuda-tests gpu-check gpu-kit lint format check-reference bench
 
 test:
 	@pipelines/setup.sh build test
 	@$(MAKE) $(JOBS) run-tests
+	@$(MAKE) $(JOBS) run-cuda-tests
 	@echo "Again, under AddressSanitizer and UndefinedBehaviorSanitizer"
 	@$(MAKE) $(JOBS) run-tests BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)"
 
@@ -27,6 +30,24 @@ run-tests: $(TOOLS) $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
 	$(OPS_DRIVER)
 	$(OPS_DRIVER) $(WIDE_MODULE)
 	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/cli
+
+ifneq ($(CUDA_INCLUDE),)
+run-cuda-tests: all $(OPS_DRIVER) $(SIM_MODULE) $(SIM_TESTS)
+	@set -e; for test in $(SIM_TESTS); do $$test; done
+	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/sim $(if $(CUDA_MISSING),,tests/gpu)
+else
+run-cuda-tests:
+	@echo "SKIPPED: the simulator and every CUDA test need CUDA's headers, but $(CUDA_MISSING)" >&2
+	@test -z "$(REQUIRE_CUDA)"
+endif
+
+# SIMULATED=1 rehearses either on the simulator.
+CHECKED_MODULE := $(if $(SIMULATED),$(SIM_MODULE),$(CUDA_MODULE))
+gpu-check: programs $(if $(SIMULATED),sim,cuda) $(OPS_DRIVER)
+	python3 -B tests/gpu/check.py $(BUILD) $(if $(SIMULATED),$(SIM_MODULE))
+
+gpu-kit: programs $(if $(SIMULATED),sim,cuda) $(OPS_DRIVER)
+	@tests/gpu/kit.sh $(BUILD) $(CHECKED_MODULE) $(BUILD)/gpu-kit.tar.gz
 
 $(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(BUILD)/obj/tests/unit/scratch.o $(LIBRARY)
 	@mkdir -p $(@D)
@@ -42,14 +63,18 @@ $(WIDE_MODULE): $(BUILD)/obj/tests/ops/wide_module.o $(call isa_objects,wide) $(
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,--exclude-libs,ALL -o $@ $^ $(LIBS)
 
-# The operations are analysed as the portable build sees them.
+# The CPU operations are analysed as the portable build sees them, and the CUDA ones as the simulator does.
 lint:
 	@pipelines/setup.sh build test lint python
-	@$(MAKE) $(JOBS) all BUILD=$(BUILD)/strict WERROR=1
+	@$(MAKE) $(JOBS) all $(if $(CUDA_INCLUDE),sim) BUILD=$(BUILD)/strict WERROR=1
 	clang-format --dry-run --Werror $(C_FILES)
 	@echo clang-tidy
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | \
 	    xargs -P $(shell nproc) -I{} clang-tidy --quiet {} -- $(LANGUAGE) -fno-caret-diagnostics -DISA=portable $(ISA_portable)
+ifneq ($(CUDA_INCLUDE),)
+	@printf '%s\n' $(CUDA_SOURCES) tests/sim/*.cpp | \
+	    xargs -P $(shell nproc) -I{} clang-tidy --quiet --config-file=tests/sim/clang-tidy.yaml {} -- $(SIM_LANGUAGE) -fno-caret-diagnostics
+endif
 	shellcheck -x $(SHELL_FILES)
 	mandoc -T lint -W warning man/*
 	tests/venv.sh lint ruff check --no-cache --config tests/ruff.toml lib tests
@@ -62,11 +87,11 @@ format:
 
 check-reference:
 	@pipelines/setup.sh build python
-	@$(MAKE) $(JOBS) all
-	LMPIPE_BUILD="$(abspath $(BUILD))" DATA="$(abspath $(DATA))" \
+	@$(MAKE) $(JOBS) programs
+	LMPIPE_BUILD="$(abspath $(BUILD))" DATA="$(abspath $(DATA))" CUDA_INCLUDE="$(CUDA_INCLUDE)" CUDA_VISIBLE_DEVICES= \
 	    tests/venv.sh reference pytest -p no:cacheprovider -v -rP --show-capture=stdout tests/reference
 
 bench:
 	@pipelines/setup.sh build python
-	@$(MAKE) $(JOBS) all
+	@$(MAKE) $(JOBS) programs
 	tests/venv.sh reference python tests/bench/training.py $(BUILD)/bin

@@ -1,0 +1,122 @@
+/* The passes over all parameters: the gradient's norm, the update, and making the working weights. */
+#include "kernels/cuda/reduce.cuh"
+
+namespace {
+
+constexpr int SQUARE_PARTS = 1024, SPANS_AT_ONCE = 256;
+
+/* Calls `visit` with a Pack of floats and its place, for the WIDE elements from `at`: one by one if `end` cuts them. */
+template <typename Visit> INLINE void visit_floats(int64_t at, int64_t end, Visit visit) {
+    if (at + WIDE <= end) return visit(Pack<float, WIDE>{}, at);
+    for (; at < end; at++) visit(Pack<float, 1>{}, at);
+}
+
+template <typename Real> __global__ void narrow(void *reals, const float *floats, int64_t count) {
+    visit_floats(thread_item() * WIDE, count,
+                 [&](auto pack, int64_t at) { pack.load(floats, at).template store<Real>(reals, at); });
+}
+
+__global__ void sum_square_parts(double *parts, const float *values, int64_t count) {
+    double sum = 0;
+    for (int64_t first = thread_item() * WIDE; first < count; first += (int64_t)gridDim.x * BLOCK * WIDE) {
+        visit_floats(first, count, [&](auto pack, int64_t at) {
+            pack = pack.load(values, at);
+            float squares = 0; /* most cards are slow at doubles */
+            unrolled_for (int i = 0; i < pack.SIZE; i++) squares += pack[i] * pack[i];
+            sum += squares;
+        });
+    }
+    sum = across_block<Sum>(sum, shared_as<double[WARP]>());
+    if (threadIdx.x == 0) parts[blockIdx.x] = sum;
+}
+
+__global__ void add_square_parts(double *total, const double *parts, int count) {
+    double sum = 0;
+    for (int i = threadIdx.x; i < count; i += BLOCK) sum += parts[i];
+    sum = across_block<Sum>(sum, shared_as<double[WARP]>());
+    if (threadIdx.x == 0) *total = sum;
+}
+
+/* A span, and the first of the blocks that update it. */
+struct Stretch {
+    int64_t first_block, begin, end;
+    float shrink;
+};
+
+struct Rates {
+    float beta1, beta2, rest1, rest2, epsilon, clip;
+    float step, unbias; /* factors on the update and on sqrt(second moment) */
+};
+
+template <typename Real> __global__ void update(AdamW op, Rates rates, const Stretch *stretches, int count) {
+    int index = 0;
+    for (int step = SPANS_AT_ONCE / 2; step; step /= 2) {
+        if (index + step < count && stretches[index + step].first_block <= blockIdx.x) index += step;
+    }
+    const Stretch own = stretches[index];
+    const float norm = sqrtf((float)*op.grad_squares),
+                clip = rates.clip > 0 ? fminf(1, rates.clip / (norm + 1e-6F)) : 1;
+    visit_floats(own.begin + (thread_item() - own.first_block * BLOCK) * WIDE, own.end, [&](auto zeros, int64_t at) {
+        using P = decltype(zeros);
+        const P gradient = P::load(op.gradients, at);
+        P w = P::load(op.weights, at), m = P::load(op.first_moment, at), v = P::load(op.second_moment, at);
+        zeros.store(op.gradients, at);
+        if (!isfinite(norm)) return;
+        unrolled_for (int i = 0; i < P::SIZE; i++) {
+            const float g = gradient[i] * clip;
+            m[i] = m[i] * rates.beta1 + g * rates.rest1;
+            v[i] = v[i] * rates.beta2 + g * g * rates.rest2;
+            w[i] = w[i] * own.shrink - rates.step * m[i] / (sqrtf(v[i]) * rates.unbias + rates.epsilon);
+        }
+        m.store(op.first_moment, at);
+        v.store(op.second_moment, at);
+        w.store(op.weights, at);
+        if (op.working != op.weights) w.template store<Real>(op.working, at);
+    });
+}
+
+} // namespace
+
+void gpu_to_reals(Device *device, void *reals, const float *floats, int64_t count) {
+    if (reals == floats) return;
+    with_reals(device, [&](auto real) {
+        launch<narrow<decltype(real)>>(gpu_of(device), "to reals", thread_each(ceil_div(count, WIDE)), reals, floats,
+                                       count);
+    });
+}
+
+void gpu_sum_squares(Device *device, double *sum, const float *values, int64_t count) {
+    double *parts = static_cast<double *>(device->workspace);
+    const int blocks = (int)min64(SQUARE_PARTS, ceil_div(count, int64_t{BLOCK} * WIDE));
+    launch<sum_square_parts>(gpu_of(device), "gradient norm", {blocks, BLOCK, sizeof(double[WARP])}, parts, values,
+                             count);
+    launch<add_square_parts>(gpu_of(device), "gradient norm", {1, BLOCK, sizeof(double[WARP])}, sum, parts, blocks);
+}
+
+void gpu_adamw(Device *device, const AdamW *op) {
+    const Rates rates = {(float)op->beta1,
+                         (float)op->beta2,
+                         (float)(1 - op->beta1),
+                         (float)(1 - op->beta2),
+                         (float)op->epsilon,
+                         (float)op->clip,
+                         (float)(op->lr / (1 - pow(op->beta1, (double)op->update))),
+                         (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update)))};
+    for (int64_t first = 0; first < op->span_count; first += SPANS_AT_ONCE) {
+        const int count = (int)min64(SPANS_AT_ONCE, op->span_count - first);
+        Stretch stretches[SPANS_AT_ONCE];
+        int64_t blocks = 0;
+        for (int i = 0; i < count; i++) {
+            const AdamSpan &span = op->spans[first + i];
+            stretches[i] = {blocks, span.offset, span.offset + span.count, (float)(1 - op->lr * span.weight_decay)};
+            blocks += ceil_div(span.count, int64_t{BLOCK} * WIDE);
+        }
+        gpu_upload(device, device->workspace, stretches, count * sizeof(Stretch));
+        with_reals(device, [&](auto real) {
+            launch<update<decltype(real)>>(gpu_of(device), "AdamW", {blocks}, *op, rates,
+                                           static_cast<Stretch *>(device->workspace), count);
+        });
+    }
+}
+
+int64_t adamw_workspace() { return max64(SQUARE_PARTS * sizeof(double), SPANS_AT_ONCE * sizeof(Stretch)); }

@@ -1,0 +1,71 @@
+/* What the attention kernels share. attention.cu chooses among them.
+
+   With p = softmax(scale q k^T) and delta = the row sums of d_out * out, the backward pass is
+
+       d_scores = p * (d_out v^T - delta)      d_q = scale d_scores k      d_k = scale d_scores^T q      d_v = p^T d_out
+
+   One kernel owns queries and makes d_q; another owns keys and makes d_k and d_v. Each computes p again from the saved
+   log sums. That is seven products in place of five, but every sum has one owner, so none needs atomics. */
+#pragma once
+
+#include "kernels/cuda/reduce.cuh"
+
+/* Query i stands at position past + i, and attends to the keys up to there. */
+struct Attending {
+    Attention op;
+    const void *keys; /* the first key; a position's values lie `width` after its keys */
+    int64_t key_stride;
+    int past;
+    AttentionGrad grad;
+    float *deltas; /* as log_sums */
+};
+
+/* One head's vectors along one row. */
+template <typename Real> struct Rows {
+    Real *data;
+    int stride, count;
+
+    INLINE Real *operator[](int position) const { return data + (int64_t)position * stride; }
+};
+
+/* `index` is row * heads + head. */
+template <typename Real> struct OneHead {
+    const Attending &all;
+    int64_t index;
+
+    INLINE Rows<Real> q() const { return rows(all.op.qkv, 3 * width(), 0, 0); }
+    INLINE Rows<Real> k() const { return rows(all.keys, all.key_stride, 0, all.past); }
+    INLINE Rows<Real> v() const { return rows(all.keys, all.key_stride, 1, all.past); }
+    INLINE Rows<Real> out() const { return rows(all.op.out, width(), 0, 0); }
+    INLINE Rows<Real> d_out() const { return rows(all.grad.d_out, width(), 0, 0); }
+    INLINE Rows<Real> d_q() const { return rows(all.grad.d_qkv, 3 * width(), 0, 0); }
+    INLINE Rows<Real> d_k() const { return rows(all.grad.d_qkv, 3 * width(), 1, 0); }
+    INLINE Rows<Real> d_v() const { return rows(all.grad.d_qkv, 3 * width(), 2, 0); }
+    INLINE float *log_sums() const { return all.op.log_sums + index * all.op.length; }
+    INLINE float *deltas() const { return all.deltas + index * all.op.length; }
+
+    /* A query past the end has zeros here, as in its vectors, and so adds nothing to any gradient. */
+    INLINE float log_sum(int query) const { return query < all.op.length ? log_sums()[query] : 0; }
+    INLINE float delta(int query) const { return query < all.op.length ? deltas()[query] : 0; }
+
+  private:
+    INLINE int64_t width() const { return all.op.heads * all.op.head_size; }
+
+    INLINE Rows<Real> rows(const void *array, int64_t stride, int part, int past) const {
+        const int64_t start =
+            index / all.op.heads * all.op.length * stride + part * width() + index % all.op.heads * all.op.head_size;
+        return {(Real *)array + start, (int)stride, past + (int)all.op.length};
+    }
+};
+
+/* On tensor cores, in bf16, for head sizes 32, 64 and 128. */
+bool flash_applies(const Gpu *gpu, int64_t head_size);
+void flash_forward(Gpu *gpu, const Attending &all);
+void flash_backward(Gpu *gpu, const Attending &all);
+
+/* For any reals and head size. */
+void tiled_forward(Gpu *gpu, const Attending &all);
+void tiled_backward(Gpu *gpu, const Attending &all);
+
+/* For a few queries and many keys. It keeps no log sums. */
+void decode_forward(Gpu *gpu, const Attending &all);

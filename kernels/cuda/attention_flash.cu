@@ -1,0 +1,190 @@
+/* Flash attention on tensor cores. A block keeps OWN positions of one head in shared memory while the others stream
+   past, and scores never leave the registers. */
+#include "kernels/cuda/tensor_tiles.cuh"
+
+namespace {
+
+/* Taller strips use each loaded fragment more often. These are as tall as registers allow, and keep shared memory
+   within the 99 KB of the smallest card. The launch bounds ask for two blocks at once, or ptxas spills to fit three. */
+template <int HEAD_SIZE, bool BACKWARD> struct Geometry {
+    static constexpr int SIZE = HEAD_SIZE, STRIP = SIZE <= 64 ? 32 : 16, OWN = TENSOR_WARPS * STRIP,
+                         STEP = BACKWARD ? 32 : 64;
+    using Scores = Strip<STRIP, STEP>;
+    using Vectors = Strip<STRIP, SIZE>;
+
+    struct Stage {
+        SharedTile<STEP, SIZE> scored, weighed; /* k and v; or where the block owns keys, q and d_out */
+        float log_sums[STEP], deltas[STEP];     /* only where it owns keys */
+    };
+
+    struct Shared {
+        SharedTile<OWN, SIZE> own[BACKWARD ? 2 : 1];
+        Stage stages[2];
+    };
+};
+
+/* Streams the keys and values that the queries from `own` attend to, and calls use(scores, stage) with their scores. */
+template <typename G, typename Use> INLINE void each_key_tile(const OneHead<bf16> &head, int own, Use use) {
+    using Scores = typename G::Scores;
+    auto &shared = shared_as<typename G::Shared>();
+    const Rows<bf16> k = head.k(), v = head.v();
+    const int position = head.all.past + own, earliest = position + Scores::first_row();
+    stream_tiles<G::STEP>(
+        shared.stages, 0, min(position + G::OWN, k.count),
+        [&](auto &stage, int first) { stage.scored.fetch(k, first), stage.weighed.fetch(v, first); },
+        [&](auto &stage, int first) {
+            if (first >= earliest + G::STRIP) return;
+            Scores scores = Scores::dots(shared.own[0], stage.scored);
+            if (first + G::STEP - 1 > earliest) {
+                Scores::each([&](int slot, int i) {
+                    if (first + Scores::column_of(i) > position + Scores::row_of(slot)) scores(slot, i) = -INFINITY;
+                });
+            }
+            use(scores, stage);
+        });
+}
+
+/* Later queries have more keys, so their blocks go first. */
+template <typename G> INLINE int first_query(int tiles) { return (tiles - 1 - blockIdx.x % tiles) * G::OWN; }
+
+template <typename G> __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_attend(Attending all, int tiles) {
+    using Scores = typename G::Scores;
+    const OneHead<bf16> head = {all, blockIdx.x / tiles};
+    const int own = first_query<G>(tiles);
+    const float scale = all.op.scale * LOG2_E;
+    auto &q = shared_as<typename G::Shared>().own[0];
+    q.fetch(head.q(), own);
+
+    typename G::Vectors out = {};
+    float peaks[Scores::SLOTS], totals[Scores::SLOTS] = {};
+    unrolled_for (float &peak : peaks) peak = -INFINITY;
+    each_key_tile<G>(head, own, [&](Scores &p, auto &stage) {
+        unrolled_for (int slot = 0; slot < Scores::SLOTS; slot++) {
+            float peak = -INFINITY;
+            unrolled_for (int i = 0; i < G::STEP / 4; i++) peak = fmaxf(peak, p(slot, i));
+            peak = fmaxf(peaks[slot], across_lanes<Max, 4>(peak) * scale);
+            const float fade = fast_exp2(peaks[slot] - peak);
+            peaks[slot] = peak;
+            totals[slot] *= fade;
+            unrolled_for (int i = 0; i < G::SIZE / 4; i++) out(slot, i) *= fade;
+            unrolled_for (int i = 0; i < G::STEP / 4; i++)
+                totals[slot] += p(slot, i) = fast_exp2(p(slot, i) * scale - peak);
+        }
+        out.add_product(p, stage.weighed);
+    });
+
+    unrolled_for (int slot = 0; slot < Scores::SLOTS; slot++) {
+        const float total = across_lanes<Sum, 4>(totals[slot]), share = 1 / total;
+        const int query = own + Scores::row_of(slot);
+        unrolled_for (int i = 0; i < G::SIZE / 4; i++) out(slot, i) *= share;
+        if (all.op.log_sums && lane_index() % 4 == 0 && query < all.op.length)
+            head.log_sums()[query] = peaks[slot] / LOG2_E + logf(total);
+    }
+    out.store(head.out(), own, 1, q);
+}
+
+template <typename G>
+__global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_query_gradient(Attending all, int tiles) {
+    using Scores = typename G::Scores;
+    const OneHead<bf16> head = {all, blockIdx.x / tiles};
+    const int own = first_query<G>(tiles);
+    const float scale = all.op.scale * LOG2_E;
+    auto &shared = shared_as<typename G::Shared>();
+    auto &q = shared.own[0], &d_out = shared.own[1];
+    q.fetch(head.q(), own);
+    d_out.fetch(head.d_out(), own);
+
+    typename G::Vectors d_q = {};
+    float log_sums[Scores::SLOTS], deltas[Scores::SLOTS];
+    unrolled_for (int slot = 0; slot < Scores::SLOTS; slot++) {
+        log_sums[slot] = head.log_sum(own + Scores::row_of(slot)) * LOG2_E;
+        deltas[slot] = head.delta(own + Scores::row_of(slot));
+    }
+    each_key_tile<G>(head, own, [&](Scores &scores, auto &stage) {
+        Scores d = Scores::dots(d_out, stage.weighed);
+        Scores::each([&](int slot, int i) {
+            d(slot, i) = fast_exp2(scores(slot, i) * scale - log_sums[slot]) * (d(slot, i) - deltas[slot]);
+        });
+        d_q.add_product(d, stage.scored);
+    });
+    d_q.store(head.d_q(), own, all.op.scale, q);
+}
+
+/* Here the scores are transposed: a row for each key. */
+template <typename G>
+__global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_key_gradient(Attending all, int tiles) {
+    using Scores = typename G::Scores;
+    const OneHead<bf16> head = {all, blockIdx.x / tiles};
+    const Rows<bf16> q = head.q(), d_out = head.d_out();
+    const int own = blockIdx.x % tiles * G::OWN, earliest = own + Scores::first_row();
+    const float scale = all.op.scale * LOG2_E;
+    auto &shared = shared_as<typename G::Shared>();
+    auto &k = shared.own[0], &v = shared.own[1];
+    k.fetch(head.k(), own);
+    v.fetch(head.v(), own);
+
+    typename G::Vectors d_k = {}, d_v = {};
+    stream_tiles<G::STEP>(
+        shared.stages, own, q.count,
+        [&](auto &stage, int first) {
+            stage.scored.fetch(q, first);
+            stage.weighed.fetch(d_out, first);
+            if (threadIdx.x >= G::STEP) return;
+            const int query = first + threadIdx.x, inside = min(query, q.count - 1);
+            copy_async<4>(&stage.log_sums[threadIdx.x], head.log_sums() + inside, query == inside);
+            copy_async<4>(&stage.deltas[threadIdx.x], head.deltas() + inside, query == inside);
+        },
+        [&](auto &stage, int first) {
+            if (first + G::STEP <= earliest) return;
+            Scores p = Scores::dots(k, stage.scored);
+            Scores::each([&](int slot, int i) {
+                p(slot, i) = fast_exp2(p(slot, i) * scale - stage.log_sums[Scores::column_of(i)] * LOG2_E);
+            });
+            if (first < earliest + G::STRIP) {
+                Scores::each([&](int slot, int i) {
+                    if (first + Scores::column_of(i) < own + Scores::row_of(slot)) p(slot, i) = 0;
+                });
+            }
+            d_v.add_product(p, stage.weighed);
+            Scores d = Scores::dots(v, stage.weighed);
+            Scores::each(
+                [&](int slot, int i) { d(slot, i) = p(slot, i) * (d(slot, i) - stage.deltas[Scores::column_of(i)]); });
+            d_k.add_product(d, stage.scored);
+        });
+    d_k.store(head.d_k(), own, all.op.scale, k);
+    d_v.store(head.d_v(), own, 1, v);
+}
+
+template <typename G, auto Kernel> void launch_tiles(Gpu *gpu, const char *name, const Attending &all) {
+    static_assert(sizeof(typename G::Shared) <= 99 << 10);
+    const int tiles = (int)ceil_div(all.op.length, G::OWN);
+    launch<Kernel>(gpu, name, {all.op.rows * all.op.heads * tiles, TENSOR_THREADS, sizeof(typename G::Shared)}, all,
+                   tiles);
+}
+
+template <bool BACKWARD, typename Use> void with_geometry(int64_t head_size, Use use) {
+    if (head_size == 32) use(Geometry<32, BACKWARD>{});
+    if (head_size == 64) use(Geometry<64, BACKWARD>{});
+    if (head_size == 128) use(Geometry<128, BACKWARD>{});
+}
+
+} // namespace
+
+bool flash_applies(const Gpu *gpu, int64_t head_size) {
+    return gpu->fast[FLASH_ATTENTION] && (head_size == 32 || head_size == 64 || head_size == 128);
+}
+
+void flash_forward(Gpu *gpu, const Attending &all) {
+    with_geometry<false>(all.op.head_size, [&](auto geometry) {
+        using G = decltype(geometry);
+        launch_tiles<G, flash_attend<G>>(gpu, "flash attention", all);
+    });
+}
+
+void flash_backward(Gpu *gpu, const Attending &all) {
+    with_geometry<true>(all.op.head_size, [&](auto geometry) {
+        using G = decltype(geometry);
+        launch_tiles<G, flash_query_gradient<G>>(gpu, "flash attention: d_q", all);
+        launch_tiles<G, flash_key_gradient<G>>(gpu, "flash attention: d_k, d_v", all);
+    });
+}

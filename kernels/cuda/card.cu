@@ -1,0 +1,94 @@
+/* Finding the card, and saying plainly why there is none to use. */
+#include "kernels/cuda/launch.cuh"
+
+extern "C" {
+#include "base/options.h"
+}
+
+#include <stdio.h>
+#include <string.h>
+
+namespace {
+
+/* Never launched: whether the card can load it tells whether this build has code for the card. */
+__global__ void probe() {}
+
+bool explain_absence(cudaError_t status, Error *err) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (status == cudaErrorStubLibrary)
+        return fail(err, "the libcuda that was found is the toolkit's stub, not a driver; take its stubs folder out of "
+                         "LD_LIBRARY_PATH");
+    if (!driver) return fail(err, "no NVIDIA driver is installed");
+    if (status == cudaErrorInsufficientDriver) {
+        return fail(err,
+                    "the NVIDIA driver is too old: it runs CUDA %d.%d, but this build needs %d; update the driver, or "
+                    "build with an older toolkit",
+                    driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    }
+    if (status == cudaErrorNoDevice)
+        return fail(err, "the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES");
+    return fail(err, "CUDA cannot start: %s", cudaGetErrorString(status));
+}
+
+bool explain_no_code(cudaError_t status, const char *name, int capability, Error *err) {
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+        status == cudaErrorUnsupportedPtxVersion) {
+        return fail(err,
+                    "this build has no code that runs on the %s; build it with make CUDA_ARCH=%d, and a toolkit that "
+                    "knows sm_%d",
+                    name, capability, capability);
+    }
+    return fail(err, "cannot use the %s: %s", name, cudaGetErrorString(status));
+}
+
+/* Dense FLOPs per multiprocessor and clock, with float sums, as NVIDIA's data sheets imply. Hopper's sheets assume a
+   clock below the highest that the card reports. */
+double peak_flops(const cudaDeviceProp &card, Precision precision) {
+    static const struct {
+        int capability;
+        double fp32, bf16, tensor_clock;
+    } RATES[] = {{70, 128, 0, 1},     {75, 128, 0, 1},    {80, 128, 2048, 1},
+                 {86, 256, 1024, 1},  {89, 256, 1024, 1}, {90, 256, 4096, 12.0 / 13},
+                 {100, 256, 8192, 1}, {120, 256, 1024, 1}};
+    int kilohertz = 0;
+    cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, 0);
+    for (const auto &rate : RATES) {
+        if (rate.capability != 10 * card.major + card.minor) continue;
+        const double bf16 = rate.bf16 * rate.tensor_clock / (strstr(card.name, "GeForce") ? 2 : 1);
+        return 1e3 * kilohertz * card.multiProcessorCount *
+               (precision == PRECISION_BF16   ? bf16
+                : precision == PRECISION_TF32 ? bf16 / 2
+                                              : rate.fp32);
+    }
+    return 0;
+}
+
+} // namespace
+
+bool card_open(Gpu *gpu, Precision wanted) {
+    Error *err = &gpu->failure;
+    int count;
+    cudaDeviceProp card;
+    cudaFuncAttributes code;
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaSuccess) status = cudaGetDeviceProperties(&card, 0);
+    if (status != cudaSuccess) return explain_absence(status, err);
+    gpu->capability = 10 * card.major + card.minor;
+    status = cudaFuncGetAttributes(&code, (const void *)probe);
+    if (status != cudaSuccess) return explain_no_code(status, card.name, gpu->capability, err);
+
+    /* A new card may be running PTX that was written for an old one. */
+    const bool has_bf16 = code.ptxVersion >= 80;
+    gpu->precision = wanted != PRECISION_AUTO ? wanted : has_bf16 ? PRECISION_BF16 : PRECISION_FP32;
+    const Label precision = choice_word(PRECISION_CHOICES, gpu->precision);
+    if (!has_bf16 && gpu->precision != PRECISION_FP32) {
+        return fail(err, "--precision %s needs sm_80 or later, but the %s runs this build as sm_%d; use fp32",
+                    precision.text, card.name, code.ptxVersion);
+    }
+    gpu->real_size = gpu->precision == PRECISION_BF16 ? 2 : sizeof(float);
+    gpu->peak_flops = peak_flops(card, gpu->precision);
+    snprintf(gpu->description, sizeof gpu->description, "%.100s (sm_%d, %.4s)", card.name, gpu->capability,
+             precision.text);
+    return true;
+}

@@ -1,0 +1,62 @@
+/* Sums over all tokens, for the gradients of vectors. The tokens are cut into parts by their count alone; a block sums
+   a part's rows for some columns, and a second kernel adds the parts in order.
+
+   `Terms` says what is summed. It has a Pack type P, the number of KINDS of sum, and add(sums, row, column). */
+#pragma once
+
+#include "kernels/cuda/reals.cuh"
+
+constexpr int MOST_PARTS = 128, PART_WARPS = BLOCK / WARP;
+
+inline int64_t column_sums_workspace(int64_t kinds, int64_t columns) {
+    return MOST_PARTS * kinds * columns * (int64_t)sizeof(float);
+}
+
+template <typename Terms> using WarpSums = float[PART_WARPS][Terms::P::SIZE][WARP];
+
+template <typename Terms>
+__global__ void sum_part(Terms terms, int64_t rows, int64_t columns, int64_t part_rows, int64_t slabs, float *parts) {
+    constexpr int SIZE = Terms::P::SIZE;
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const int64_t part = blockIdx.x / slabs, column = (blockIdx.x % slabs * WARP + lane) * SIZE;
+    const int64_t end = column < columns ? min(rows, (part + 1) * part_rows) : 0;
+    typename Terms::P sums[Terms::KINDS] = {};
+#pragma unroll 4
+    for (int64_t row = part * part_rows + warp; row < end; row += PART_WARPS) terms.add(sums, row, column);
+
+    auto &shared = shared_as<WarpSums<Terms>>();
+    unrolled_for (int kind = 0; kind < Terms::KINDS; kind++) {
+        unrolled_for (int i = 0; i < SIZE; i++) shared[warp][i][lane] = sums[kind][i];
+        __syncthreads();
+        if (warp < SIZE && column < columns) { /* warp i finishes element i of each pack */
+            float total = 0;
+            unrolled_for (int other = 0; other < PART_WARPS; other++) total += shared[other][warp][lane];
+            parts[(part * Terms::KINDS + kind) * columns + column + warp] = total;
+        }
+        __syncthreads();
+    }
+}
+
+template <int KINDS>
+__global__ void add_parts(float *first, float *second, const float *parts, int64_t count, int64_t columns) {
+    const int64_t at = thread_item();
+    if (at >= KINDS * columns) return;
+    float total = 0;
+#pragma unroll 16
+    for (int64_t part = 0; part < count; part++) total += parts[part * KINDS * columns + at];
+    *(at < columns ? first + at : second + (at - columns)) += total;
+}
+
+/* Adds the first kind of sum to `first`, and the second, if there is one, to `second`. */
+template <typename Terms>
+void add_column_sums(Gpu *gpu, const char *name, Terms terms, int64_t rows, int64_t columns, float *first,
+                     float *second = nullptr) {
+    static_assert(Terms::KINDS <= 2 && Terms::P::SIZE <= PART_WARPS);
+    const int64_t part_rows = max64(4L * PART_WARPS, ceil_div(rows, MOST_PARTS)), count = ceil_div(rows, part_rows);
+    const int64_t slabs = ceil_div(columns, WARP * Terms::P::SIZE);
+    float *parts = static_cast<float *>(gpu->workspace);
+    launch<sum_part<Terms>>(gpu, name, {count * slabs, BLOCK, sizeof(WarpSums<Terms>)}, terms, rows, columns, part_rows,
+                            slabs, parts);
+    launch<add_parts<Terms::KINDS>>(gpu, "add parts", thread_each(Terms::KINDS * columns), first, second, parts, count,
+                                    columns);
+}

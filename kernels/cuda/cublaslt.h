@@ -1,0 +1,25 @@
+/* The functions of cuBLASLt that we call, looked up at run time. */
+#pragma once
+
+#include <cublasLt.h>
+#include <dlfcn.h>
+
+// clang-format off
+#define CUBLASLT_FUNCTIONS(X) \
+    X(Create) X(Destroy) X(GetStatusString) X(Matmul) X(MatmulAlgoGetHeuristic) \
+    X(MatmulDescCreate) X(MatmulDescSetAttribute) X(MatmulDescDestroy) X(MatrixLayoutCreate) X(MatrixLayoutDestroy) \
+    X(MatmulPreferenceCreate) X(MatmulPreferenceSetAttribute) X(MatmulPreferenceDestroy)
+// clang-format on
+
+struct CublasLt {
+#define X(name) decltype(&cublasLt##name) name; // NOLINT(bugprone-macro-parentheses): a declaration
+    CUBLASLT_FUNCTIONS(X)
+#undef X
+
+    /* False if the library is null or lacks a function; dlerror says which. */
+    bool load(void *library) {
+#define X(name) &&((name) = (decltype(name))dlsym(library, "cublasLt" #name))
+        return library CUBLASLT_FUNCTIONS(X);
+#undef X
+    }
+};

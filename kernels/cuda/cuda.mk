@@ -1,0 +1,50 @@
+# The CUDA module. The Makefile includes this.
+#
+# NVCC=path         the compiler to use; NVCC= leaves the module out
+# CUDA_ARCH="80 90" the cards to make machine code for; the last also gets PTX, which later cards compile for themselves
+
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
+
+# The probe fails if nvcc refuses this machine's C++ compiler, or if cuBLASLt's header is missing.
+CUDA_INCLUDE := $(if $(NVCC),$(abspath $(dir $(filter %/cublasLt.h, \
+    $(shell $(NVCC) -x cu -M -include cublasLt.h /dev/null 2>/dev/null)))))
+CUDA_MISSING := $(if $(NVCC),$(if $(CUDA_INCLUDE),,$(NVCC) cannot compile a file that includes cublasLt.h),no nvcc was found)
+
+CUDA_SOURCES := $(wildcard kernels/cuda/*.cu kernels/cuda/*.cpp)
+CUDA_MODULE := $(BUILD)/lib/lmpipe/cuda.so
+
+.PHONY: cuda
+ifneq ($(CUDA_MISSING),)
+cuda:
+	@echo "leaving out the CUDA module: $(CUDA_MISSING)"
+else
+cuda: $(CUDA_MODULE)
+
+CUDA_ARCH ?= $(foreach arch,70 75 80 86 89 90 100 120,$(if $(filter compute_$(arch),$(CUDA_KNOWN)),$(arch)))
+CUDA_KNOWN := $(shell $(NVCC) --list-gpu-arch)
+CUDA_CODE := $(foreach arch,$(CUDA_ARCH),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
+             -gencode=arch=compute_$(lastword $(CUDA_ARCH)),code=compute_$(lastword $(CUDA_ARCH)) -Wno-deprecated-gpu-targets
+CUDA_STAMP := $(BUILD)/obj/cuda-for-$(subst $() ,-,$(strip $(CUDA_ARCH)))
+
+# Under WERROR, a kernel that spills registers or keeps anything in local memory fails the build.
+CUDA_STRICT := -Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
+CUDA_FLAGS := -std=c++17 -O2 -I. -Ilib $(CUDA_CODE) $(if $(WERROR),$(CUDA_STRICT)) \
+              -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra,-Wno-unused-parameter
+
+$(CUDA_STAMP):
+	@mkdir -p $(@D)
+	@rm -f $(@D)/cuda-for-*
+	@echo "building the CUDA module for $(addprefix sm_,$(CUDA_ARCH))"
+	@touch $@
+
+$(BUILD)/obj/cuda/%.o: kernels/cuda/% kernels/cuda/cuda.mk $(CUDA_STAMP)
+	@mkdir -p $(@D)
+	@$(NVCC) $(CUDA_FLAGS) -MMD -MP -c -o $@ $<
+
+# The runtime is linked in. cuBLASLt is looked for at run time: on LD_LIBRARY_PATH, in this toolkit, then in the system.
+$(CUDA_MODULE): $(patsubst kernels/cuda/%,$(BUILD)/obj/cuda/%.o,$(CUDA_SOURCES)) $(LIBRARY)
+	@mkdir -p $(@D)
+	@echo "link $@"
+	@$(NVCC) -shared $(CUDA_CODE) -o $@ $^ $(LIBS) \
+	    -Xlinker=--exclude-libs,ALL,--no-undefined,--enable-new-dtags,-rpath,$(dir $(CUDA_INCLUDE))lib:$(dir $(CUDA_INCLUDE))lib64
+endif

@@ -1,0 +1,82 @@
+/* The CUDA back end: its state, and its side of ops.h.
+
+   All work goes to one stream. The first failure is kept, later calls do nothing, and `wait` reports it. No sum uses
+   atomics, and no order of summation in our kernels depends on the card. */
+#pragma once
+
+#include <cuda_runtime.h>
+
+extern "C" {
+#include "base/arith.h"
+#include "kernels/ops.h"
+}
+
+#include <memory>
+
+/* Each has a simpler way to the same result, which the self-test compares it with. */
+enum FastPath { FLASH_ATTENTION, DECODE_ATTENTION, EPILOGUES, FAST_PATHS };
+
+struct Staging;
+struct Matmuls;
+struct Profile;
+
+struct Gpu : Device {
+    cudaStream_t stream;
+    int capability; /* 90 for sm_90 */
+    bool fast[FAST_PATHS];
+    decltype(DeviceRequest::warn) warn;
+
+    bool failed;
+    Error failure;
+
+    /* A shared_ptr can hold a type that only one file knows. */
+    std::shared_ptr<Staging> staging;
+    std::shared_ptr<Matmuls> matmuls;
+    std::shared_ptr<Profile> profile; /* if LMPIPE_CUDA_PROFILE is set */
+};
+
+inline Gpu *gpu_of(Device *device) { return static_cast<Gpu *>(device); }
+
+/* Keeps the first failure. Both return whether the device is still sound. */
+bool gpu_fail(Gpu *gpu, const char *doing, const char *cause);
+bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing);
+
+/* The steps of opening. One that returns false has put the reason in gpu->failure. */
+
+/* card.cu: finds the GPU, and fills in what the Device says of it. */
+bool card_open(Gpu *gpu, Precision wanted);
+
+/* self_test.cpp: turns off, aloud, each fast path that disagrees with the simple one. */
+bool self_test(Gpu *gpu);
+
+/* memory.cpp */
+bool staging_open(Gpu *gpu);
+void *gpu_reserve(Device *, size_t bytes, Error *err);
+void gpu_release(Device *, void *memory, size_t bytes);
+void gpu_upload(Device *, void *to, const void *host, size_t bytes);
+void gpu_download(Device *, void *host, const void *from, size_t bytes);
+bool gpu_wait(Device *, Error *err);
+void gpu_zero(Device *, void *memory, size_t bytes);
+
+void gpu_to_reals(Device *, void *reals, const float *floats, int64_t count);
+void gpu_embed(Device *, const Embed *);
+void gpu_embed_backward(Device *, const Embed *, const EmbedGrad *);
+void gpu_norm(Device *, const Norm *);
+void gpu_norm_backward(Device *, const Norm *, const NormGrad *);
+void gpu_linear(Device *, const Linear *);
+void gpu_linear_backward(Device *, const Linear *, const LinearGrad *);
+void gpu_attention(Device *, const Attention *);
+void gpu_attention_backward(Device *, const Attention *, const AttentionGrad *);
+void gpu_attention_cached(Device *, const Attention *, const KeyValueCache *);
+void gpu_head_loss(Device *, const Head *, const HeadLoss *);
+void gpu_head_logits(Device *, const Head *, float *logits);
+void gpu_sum_squares(Device *, double *sum, const float *values, int64_t count);
+void gpu_adamw(Device *, const AdamW *);
+
+/* What each file needs of the workspace. No operation keeps anything there for the next. */
+int64_t embed_workspace(const Extent *);
+int64_t norm_workspace(const Extent *);
+int64_t linear_workspace(const Extent *);
+int64_t attention_workspace(const Extent *);
+int64_t head_workspace(const Device *, const Extent *);
+int64_t adamw_workspace();

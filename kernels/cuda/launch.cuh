@@ -1,0 +1,41 @@
+/* Launching kernels. Grids and blocks have one dimension, since only that one goes past 65,535, and all shared memory
+   is dynamic, so that the simulator knows its bounds. */
+#pragma once
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/profile.h"
+#include "kernels/cuda/ptx.cuh"
+
+#define INLINE __device__ __forceinline__
+
+constexpr int WARP = 32, BLOCK = 256;
+
+struct Grid {
+    int64_t blocks;
+    int threads = BLOCK;
+    size_t shared_bytes = 0;
+};
+
+/* A thread for each of `count` items, and a few over. thread_item tells a thread which is its own. */
+inline Grid thread_each(int64_t count) { return {ceil_div(count, BLOCK)}; }
+INLINE int64_t thread_item() { return (int64_t)blockIdx.x * blockDim.x + threadIdx.x; }
+
+template <typename Layout> INLINE Layout &shared_as() { return *static_cast<Layout *>(shared_memory()); }
+
+template <auto Kernel, typename... Arguments>
+void launch(Gpu *gpu, const char *name, Grid grid, Arguments... arguments) {
+    constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10;
+    if (grid.blocks > INT32_MAX) gpu_fail(gpu, name, "too many blocks; lower --micro-batch");
+    if (grid.shared_bytes > DEFAULT_SHARED_BYTES) {
+        gpu_check(gpu,
+                  cudaFuncSetAttribute((const void *)Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                       (int)grid.shared_bytes),
+                  name);
+    }
+    if (gpu->failed || !grid.blocks) return;
+    Timed timed(gpu, name);
+    gpu_check(gpu,
+              start_kernel<Kernel>((unsigned)grid.blocks, (unsigned)grid.threads, grid.shared_bytes, gpu->stream,
+                                   arguments...),
+              name);
+}

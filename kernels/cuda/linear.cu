@@ -1,0 +1,91 @@
+/* Linear layers. The bias and GELU ride on the product where cuBLASLt offers that, and are kernels of ours where not.
+ */
+#include "kernels/cuda/column_sums.cuh"
+#include "kernels/cuda/matmul.h"
+
+namespace {
+
+/* GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
+constexpr float GELU_LINEAR = 1.59576912F, GELU_CUBIC = GELU_LINEAR * 0.044715F;
+
+INLINE float gelu_gate(float x) { return 1 / (1 + fast_exp(-x * (GELU_LINEAR + GELU_CUBIC * x * x))); }
+
+/* op.out holds the bare product. */
+template <typename P> __global__ void add_bias_and_activate(Linear op) {
+    const int64_t at = thread_item() * P::SIZE;
+    if (at >= op.tokens * op.outputs) return;
+    P x = P::load(op.out, at);
+    if (op.bias) x += P::load(op.bias, at % op.outputs);
+    if (op.activation != ACTIVATION_NONE) {
+        if (op.before) x.store(op.before, at);
+        unrolled_for (int i = 0; i < P::SIZE; i++) x[i] *= gelu_gate(x[i]);
+    }
+    x.store(op.out, at);
+}
+
+template <typename P> __global__ void apply_gelu_slope(void *gradient, const void *before, int64_t count) {
+    const int64_t at = thread_item() * P::SIZE;
+    if (at >= count) return;
+    const P x = P::load(before, at);
+    P d = P::load(gradient, at);
+    unrolled_for (int i = 0; i < P::SIZE; i++) {
+        const float gate = gelu_gate(x[i]);
+        d[i] *= gate + gate * (1 - gate) * x[i] * (GELU_LINEAR + 3 * GELU_CUBIC * x[i] * x[i]);
+    }
+    d.store(gradient, at);
+}
+
+template <typename Packed> struct BiasTerms {
+    using P = Packed;
+    static constexpr int KINDS = 1;
+    const void *d_out;
+    int64_t outputs;
+
+    INLINE void add(P (&sums)[KINDS], int64_t token, int64_t column) const {
+        sums[0] += P::load(d_out, token * outputs + column);
+    }
+};
+
+} // namespace
+
+void gpu_linear(Device *device, const Linear *op) {
+    Gpu *gpu = gpu_of(device);
+    const Product product = forward_product(op->out, op->in, op->weight, {op->tokens, op->inputs, op->outputs});
+    const bool activates = op->activation != ACTIVATION_NONE, plain = !activates && !op->bias;
+    if (!plain &&
+        matmul_fused(gpu, "linear", product, {op->bias, activates ? GELU : NO_GELU, activates ? op->before : nullptr}))
+        return;
+    matmul(gpu, "linear", product);
+    if (plain) return;
+    with_packs(gpu, op->outputs, [&](auto pack) {
+        using P = decltype(pack);
+        launch<add_bias_and_activate<P>>(gpu, "bias and GELU", thread_each(op->tokens * op->outputs / P::SIZE), *op);
+    });
+}
+
+void gpu_linear_backward(Device *device, const Linear *op, const LinearGrad *grad) {
+    Gpu *gpu = gpu_of(device);
+    const Layer layer = {op->tokens, op->inputs, op->outputs};
+    matmul(gpu, "linear: d_weight", weight_gradient_product(grad->d_weight, grad->d_out, op->in, layer));
+    if (grad->d_bias) { /* cuBLASLt's bias gradients overwrite, so they cannot accumulate over micro-batches */
+        with_packs(gpu, op->outputs, [&](auto pack) {
+            add_column_sums(gpu, "linear: d_bias", BiasTerms<decltype(pack)>{grad->d_out, op->outputs}, op->tokens,
+                            op->outputs, grad->d_bias);
+        });
+    }
+
+    const Product product = input_gradient_product(grad->d_in, grad->d_out, op->weight, layer);
+    if (grad->source && matmul_fused(gpu, "linear: d_in", product, {nullptr, GELU_SLOPE, grad->source->before})) return;
+    matmul(gpu, "linear: d_in", product);
+    if (!grad->source) return;
+    with_packs(gpu, op->inputs, [&](auto pack) {
+        using P = decltype(pack);
+        const int64_t count = op->tokens * op->inputs;
+        launch<apply_gelu_slope<P>>(gpu, "GELU's slope", thread_each(count / P::SIZE), grad->d_in, grad->source->before,
+                                    count);
+    });
+}
+
+int64_t linear_workspace(const Extent *extent) {
+    return extent->backward ? column_sums_workspace(1, max64(3 * extent->width, extent->mlp_width)) : 0;
+}

@@ -1,0 +1,85 @@
+/* The module's entry: opening and closing the device, and its table of operations. */
+#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/profile.h"
+
+#include <algorithm>
+#include <stdlib.h>
+
+bool gpu_fail(Gpu *gpu, const char *doing, const char *cause) {
+    if (!gpu->failed) fail(&gpu->failure, "the GPU failed in %s: %s", doing, cause);
+    gpu->failed = true;
+    return false;
+}
+
+bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing) {
+    return status == cudaSuccess ? !gpu->failed : gpu_fail(gpu, doing, cudaGetErrorString(status));
+}
+
+namespace {
+
+size_t workspace_bytes(const Device *device, const Extent *extent) {
+    return std::max({embed_workspace(extent), norm_workspace(extent), linear_workspace(extent),
+                     attention_workspace(extent), head_workspace(device, extent), adamw_workspace()});
+}
+
+void close_gpu(Device *device) {
+    Gpu *gpu = gpu_of(device);
+    profile_report(gpu);
+    if (gpu->stream) {
+        cudaStreamSynchronize(gpu->stream);
+        cudaStreamDestroy(gpu->stream);
+    }
+    delete gpu;
+}
+
+const DeviceOps OPS = {close_gpu,
+                       gpu_reserve,
+                       gpu_release,
+                       workspace_bytes,
+                       gpu_upload,
+                       gpu_download,
+                       gpu_wait,
+                       gpu_zero,
+                       gpu_to_reals,
+                       gpu_embed,
+                       gpu_embed_backward,
+                       gpu_norm,
+                       gpu_norm_backward,
+                       gpu_linear,
+                       gpu_linear_backward,
+                       gpu_attention,
+                       gpu_attention_backward,
+                       gpu_attention_cached,
+                       gpu_head_loss,
+                       gpu_head_logits,
+                       gpu_sum_squares,
+                       gpu_adamw};
+
+/* Some memory is left over, since the driver loads each kernel, cuBLASLt's too, at its first launch. */
+bool measure_memory(Gpu *gpu) {
+    size_t free, total;
+    if (!gpu_check(gpu, cudaMemGetInfo(&free, &total), "measuring memory")) return false;
+    gpu->memory_bytes = (int64_t)free - min64((int64_t)free / 8, 1 << 30);
+    return true;
+}
+
+Device *open_gpu(const DeviceRequest *request, Error *err) {
+    Gpu *gpu = new Gpu();
+    gpu->ops = &OPS;
+    gpu->warn = request->warn;
+    gpu->pass_tokens = 16384;
+    bool ok = card_open(gpu, request->precision);
+    std::fill_n(gpu->fast, FAST_PATHS, !getenv("LMPIPE_CUDA_SIMPLE"));
+    gpu->fast[FLASH_ATTENTION] &= gpu->precision == PRECISION_BF16;
+    ok = ok && gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking), "starting") &&
+         staging_open(gpu) && matmuls_open(gpu) && self_test(gpu) && measure_memory(gpu);
+    if (ok) return profile_start(gpu), gpu;
+    *err = gpu->failure;
+    close_gpu(gpu);
+    return nullptr;
+}
+
+} // namespace
+
+extern "C" __attribute__((visibility("default")))
+const DeviceModule lmpipe_device_module = {DEVICE_MODULE_VERSION, open_gpu};

@@ -1,0 +1,94 @@
+/* Reading and writing reals. Kernels compute in floats, whatever they store. */
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+
+#include <cuda_bf16.h>
+#include <math.h>
+#include <string.h>
+#include <type_traits>
+
+using bf16 = __nv_bfloat16;
+
+#define unrolled_for _Pragma("unroll") for
+
+constexpr float LOG2_E = 1.44269504F;
+INLINE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+
+template <typename To, typename From> INLINE To same_bits(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, (const void *)&from, sizeof to);
+    return to;
+}
+
+INLINE uint32_t two_bf16(float low, float high) { return same_bits<uint32_t>(__floats2bfloat162_rn(low, high)); }
+
+/* The usual number of neighbours that a thread takes: 16 bytes of bf16, or twice that of floats. */
+constexpr int WIDE = 8;
+
+/* SIZE neighbouring elements of an array of Real. `at` counts elements, and is a multiple of SIZE. */
+template <typename Stored, int COUNT> struct Pack {
+    using Real = Stored;
+    using Floats = Pack<float, COUNT>;
+    static constexpr int SIZE = COUNT;
+
+    float values[SIZE];
+
+    INLINE float &operator[](int i) { return values[i]; }
+    INLINE float operator[](int i) const { return values[i]; }
+
+    template <typename Other> INLINE void operator+=(const Pack<Other, SIZE> &other) {
+        unrolled_for (int i = 0; i < SIZE; i++) values[i] += other[i];
+    }
+
+    static INLINE Pack load(const void *array, int64_t at) {
+        const Real *from = static_cast<const Real *>(array) + at;
+        Pack pack;
+        if constexpr (SIZE == 1) {
+            pack[0] = (float)*from;
+        } else if constexpr (std::is_same_v<Real, float>) {
+            unrolled_for (int i = 0; i < SIZE; i += 4) {
+                const float4 four = *(const float4 *)(from + i);
+                pack[i] = four.x, pack[i + 1] = four.y, pack[i + 2] = four.z, pack[i + 3] = four.w;
+            }
+        } else {
+            const uint4 bits = *(const uint4 *)from;
+            const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+            unrolled_for (int i = 0; i < SIZE; i++)
+                pack[i] = same_bits<float>(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+        }
+        return pack;
+    }
+
+    template <typename As = Real> INLINE void store(void *array, int64_t at) const {
+        As *to = static_cast<As *>(array) + at;
+        const float *v = values;
+        if constexpr (SIZE == 1) {
+            *to = (As)v[0];
+        } else if constexpr (std::is_same_v<As, float>) {
+            ((float4 *)to)[0] = {v[0], v[1], v[2], v[3]};
+            ((float4 *)to)[1] = {v[4], v[5], v[6], v[7]};
+        } else {
+            *(uint4 *)to = {two_bf16(v[0], v[1]), two_bf16(v[2], v[3]), two_bf16(v[4], v[5]), two_bf16(v[6], v[7])};
+        }
+    }
+
+    /* What a load would give after a store. */
+    INLINE Pack rounded() const {
+        Pack pack;
+        unrolled_for (int i = 0; i < SIZE; i++) pack[i] = (float)(Real)values[i];
+        return pack;
+    }
+};
+
+/* Calls `use` with a value of the device's type of reals. */
+template <typename Use> void with_reals(const Device *device, Use use) {
+    device->precision == PRECISION_BF16 ? use(bf16{}) : use(float{});
+}
+
+/* Calls `use` with the widest Pack that stays aligned in rows of `width` reals. */
+template <typename Use> void with_packs(const Device *device, int64_t width, Use use) {
+    with_reals(device,
+               [&](auto real) { width % WIDE ? use(Pack<decltype(real), 1>{}) : use(Pack<decltype(real), WIDE>{}); });
+}

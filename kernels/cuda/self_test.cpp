@@ -1,0 +1,162 @@
+/* Each fast path beside the simple one, on this card with this driver and library, before any work is trusted to it. */
+#include "kernels/cuda/gpu.h"
+
+extern "C" {
+#include "base/random.h"
+}
+
+#include <math.h>
+#include <string.h>
+#include <vector>
+
+namespace {
+
+/* Gives an experiment its arrays, the same each time, and gathers what it makes. */
+class Bench {
+  public:
+    Gpu *const gpu;
+
+    Bench(Gpu *on, char *memory) : gpu(on), free(memory) {}
+
+    void *scratch(int64_t count) {
+        void *array = free;
+        free += round_up(count * (int64_t)sizeof(float), DEVICE_ALIGNMENT);
+        gpu_zero(gpu, array, count * sizeof(float));
+        return array;
+    }
+
+    void *input(int64_t count, double deviation) {
+        std::vector<float> values(count);
+        random_normals(key++, deviation, values.data(), count);
+        void *floats = scratch(count), *reals = scratch(count);
+        gpu_upload(gpu, floats, values.data(), count * sizeof(float));
+        gpu_to_reals(gpu, reals, static_cast<float *>(floats), count);
+        return reals;
+    }
+
+    void *output(int64_t count) { return outputs.emplace_back(scratch(count), count).first; }
+
+    std::vector<std::vector<float>> results() {
+        std::vector<std::vector<float>> all;
+        Error kept_by_the_device;
+        for (const auto &[array, count] : outputs) {
+            std::vector<char> bytes(count * gpu->real_size);
+            gpu_download(gpu, bytes.data(), array, bytes.size());
+            gpu_wait(gpu, &kept_by_the_device);
+            float *values = all.emplace_back(count).data();
+            for (int64_t i = 0; i < count; i++) { /* a bf16 is the upper half of a float */
+                memcpy((char *)(values + i + 1) - gpu->real_size, &bytes[i * gpu->real_size], gpu->real_size);
+            }
+        }
+        return all;
+    }
+
+  private:
+    char *free;
+    uint64_t key = 0;
+    std::vector<std::pair<void *, int64_t>> outputs;
+};
+
+/* The length ends inside a tile, and is more than a block owns. */
+void attend_and_differentiate(Bench &bench) {
+    const int64_t length = 139;
+    for (int64_t size : {32, 64, 128}) {
+        const int64_t count = length * size;
+        const Attention op = {bench.output(count),
+                              static_cast<float *>(bench.scratch(length)),
+                              bench.input(3 * count, 1),
+                              1,
+                              length,
+                              1,
+                              size,
+                              2 / sqrtf((float)size)};
+        const AttentionGrad grad = {bench.output(3 * count), bench.input(count, 1)};
+        gpu_attention(bench.gpu, &op);
+        gpu_attention_backward(bench.gpu, &op, &grad);
+    }
+}
+
+void decode(Bench &bench) {
+    const int64_t width = 32, capacity = 270;
+    const KeyValueCache cache = {bench.input(2 * capacity * width, 1), capacity, capacity - 1};
+    const Attention op = {bench.output(width), nullptr, bench.input(3 * width, 1), 1, 1, 2, width / 2, 0.5F};
+    gpu_attention_cached(bench.gpu, &op, &cache);
+}
+
+void run_layers(Bench &bench) {
+    const int64_t tokens = 64, narrow = 64, wide = 128;
+    const Linear expand = {bench.output(tokens * wide),
+                           bench.output(tokens * wide),
+                           bench.input(tokens * narrow, 1),
+                           bench.input(wide * narrow, 0.1),
+                           bench.input(wide, 1),
+                           tokens,
+                           narrow,
+                           wide,
+                           ACTIVATION_GELU_TANH};
+    Linear unkept = expand;
+    unkept.out = bench.output(tokens * wide), unkept.before = nullptr;
+    const Linear contract = {bench.output(tokens * narrow),
+                             nullptr,
+                             expand.out,
+                             bench.input(narrow * wide, 0.1),
+                             bench.input(narrow, 1),
+                             tokens,
+                             wide,
+                             narrow,
+                             ACTIVATION_NONE};
+    const LinearGrad grad = {bench.output(tokens * wide), static_cast<float *>(bench.scratch(narrow * wide)), nullptr,
+                             bench.input(tokens * narrow, 1), &expand};
+    for (const Linear &op : {expand, unkept, contract}) gpu_linear(bench.gpu, &op);
+    gpu_linear_backward(bench.gpu, &contract, &grad);
+}
+
+const struct {
+    const char *name;
+    void (*run)(Bench &);
+} EXPERIMENTS[FAST_PATHS] = {
+    {"flash attention", attend_and_differentiate}, {"the decode kernel", decode}, {"cuBLASLt's epilogues", run_layers}};
+
+/* The largest difference, as a share of its array's largest value. */
+double disagreement(Gpu *gpu, int path, char *memory) {
+    std::vector<std::vector<float>> results[2];
+    for (bool fast : {false, true}) {
+        Bench bench(gpu, memory);
+        gpu->fast[path] = fast;
+        gpu->workspace = bench.scratch(1024);
+        EXPERIMENTS[path].run(bench);
+        results[fast] = bench.results();
+    }
+    double worst = 0;
+    for (size_t array = 0; array < results[0].size(); array++) {
+        double largest = 0, gap = 0;
+        for (size_t i = 0; i < results[0][array].size(); i++) {
+            const double simple = results[0][array][i], fast = results[1][array][i];
+            if (!isfinite(simple - fast)) return INFINITY;
+            largest = fmax(largest, fabs(simple));
+            gap = fmax(gap, fabs(simple - fast));
+        }
+        worst = fmax(worst, gap / largest);
+    }
+    return worst;
+}
+
+} // namespace
+
+bool self_test(Gpu *gpu) {
+    constexpr size_t BYTES = 2 << 20;
+    const double allowed = gpu->precision == PRECISION_BF16 ? 2e-2 : gpu->precision == PRECISION_TF32 ? 4e-3 : 1e-4;
+    char *memory = static_cast<char *>(gpu_reserve(gpu, BYTES, &gpu->failure));
+    if (!memory) return false;
+    for (int path = 0; path < FAST_PATHS; path++) {
+        const double found = gpu->fast[path] ? disagreement(gpu, path, memory) : 0;
+        if (gpu->failed || found <= allowed) continue;
+        gpu->warn("the self-test found %s off by %.2g, so this falls back on a simpler, slower way",
+                  EXPERIMENTS[path].name, found);
+        gpu->fast[path] = false;
+    }
+    gpu->workspace = nullptr;
+    gpu_release(gpu, memory, BYTES);
+    return !gpu->failed ||
+           fail_more(&gpu->failure, ". That was in the self-test; LMPIPE_CUDA_SIMPLE=1 turns the fast kernels off");
+}

@@ -1,0 +1,86 @@
+/* Every load and store of a kernel comes here. The back end is compiled with -fsanitize=thread,alignment but not linked
+   with those sanitizers: the calls that the compiler plants for them are answered below. */
+#include "tests/sim/sim.h"
+
+extern "C" const char __ehdr_start[],
+    _end[]; /* this program or module, which holds a kernel's constants and arguments */
+
+namespace sim {
+namespace {
+
+constexpr size_t WORD = 4, MARGIN = 1 << 20;
+alignas(128) char shared[MOST_SHARED_BYTES + MARGIN];
+size_t shared_bytes;
+
+/* Who touched a word of shared memory last. Several readers are remembered as SEVERAL. */
+constexpr uint16_t SEVERAL = UINT16_MAX;
+struct Touch {
+    uint32_t block_epoch, warp_epoch;
+    uint16_t warp, thread;
+};
+struct History {
+    Touch write, read;
+} histories[MOST_SHARED_BYTES / WORD];
+
+/* Whether it was another thread's, with no barrier of the two since. */
+bool races(const Touch &earlier, const Touch &now) {
+    return earlier.block_epoch == now.block_epoch && earlier.thread != now.thread &&
+           (earlier.warp != now.warp || earlier.warp_epoch == now.warp_epoch);
+}
+
+void check_shared(size_t offset, size_t bytes, bool writes) {
+    if (offset + bytes > shared_bytes)
+        return fault(cudaErrorIllegalAddress, "out of bounds: byte %zu of %zu in shared memory", offset, shared_bytes);
+    const Touch now = {running.block_epoch, running.warp_epoch, (uint16_t)(threadIdx.x / WARP_SIZE),
+                       (uint16_t)threadIdx.x};
+    for (History *word = histories + offset / WORD; word <= histories + (offset + bytes - 1) / WORD; word++) {
+        const bool after_read = races(word->read, now);
+        if (races(word->write, now) || (writes && after_read))
+            return fault(cudaErrorLaunchFailure, "race on byte %zu of shared memory", offset);
+        if (writes) {
+            word->write = now;
+        } else {
+            word->read = {now.block_epoch, now.warp_epoch,
+                          after_read && word->read.warp != now.warp ? SEVERAL : now.warp,
+                          after_read ? SEVERAL : now.thread};
+        }
+    }
+}
+
+} // namespace
+
+void start_shared_memory(size_t bytes) { memset(shared, POISON, shared_bytes = bytes); }
+
+bool is_shared(const void *address) { return (uintptr_t)address - (uintptr_t)shared < sizeof shared; }
+
+void check_access(const void *address, size_t bytes, bool writes) {
+    const char *at = static_cast<const char *>(address);
+    if (!running.active || (at >= running.stack_low && at < running.stack_high)) return;
+    if (is_shared(at)) return check_shared(at - shared, bytes, writes);
+    if ((!writes && at >= __ehdr_start && at < _end) || is_device(at, bytes)) return;
+    fault(cudaErrorIllegalAddress, "out of bounds: a %s of %zu bytes at %p, which is no device memory",
+          writes ? "write" : "read", bytes, address);
+}
+
+} // namespace sim
+
+void *shared_memory() { return sim::shared; }
+
+#define ANSWER(name, bytes)                                                                                            \
+    void __tsan_##name(const void *address) { sim::check_access(address, bytes, strstr(#name, "write")); }
+#define ANSWER_SIZE(bytes)                                                                                             \
+    ANSWER(read##bytes, bytes)                                                                                         \
+    ANSWER(write##bytes, bytes) ANSWER(unaligned_read##bytes, bytes) ANSWER(unaligned_write##bytes, bytes)
+
+extern "C" {
+ANSWER_SIZE(1)
+ANSWER_SIZE(2) ANSWER_SIZE(4) ANSWER_SIZE(8) ANSWER_SIZE(16) void __tsan_read_range(const void *address, size_t bytes) {
+    sim::check_access(address, bytes, false);
+}
+void __tsan_write_range(const void *address, size_t bytes) { sim::check_access(address, bytes, true); }
+void __tsan_init() {}
+
+void __ubsan_handle_type_mismatch_v1(void *, void *address) {
+    sim::fault(cudaErrorMisalignedAddress, "misaligned access at %p", address);
+}
+}

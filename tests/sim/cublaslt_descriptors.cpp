@@ -1,0 +1,121 @@
+/* The stand-in's descriptors. NVIDIA's library answers these calls without a GPU, so with the setting ask-cublas each
+   also goes to it, and its refusal stands. The module's dlopen and dlsym are redirected here by the linker. */
+#include "tests/sim/cublaslt_descriptors.h"
+
+#include "tests/sim/sim.h"
+
+#include <stdio.h>
+
+extern "C" void *__real_dlopen(const char *name, int flags);
+extern "C" void *__real_dlsym(void *library, const char *name);
+
+namespace {
+
+CublasLt real;
+char stand_in; /* its address is the handle */
+
+template <typename Function, typename... Arguments> cublasStatus_t ask(Function function, Arguments... arguments) {
+    return function ? sim::tally("answers of the real cuBLASLt"), function(arguments...) : CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename Field> cublasStatus_t store(Field &field, const void *value, size_t bytes) {
+    return bytes == sizeof field ? memcpy(&field, value, bytes), CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+}
+
+template <typename Ours, typename Handle, typename Function>
+cublasStatus_t destroy(Handle handle, Function real_destroy) {
+    const cublasStatus_t status = ask(real_destroy, ((Ours *)handle)->real);
+    delete (Ours *)handle;
+    return status;
+}
+
+} // namespace
+
+extern "C" {
+
+void *__wrap_dlopen(const char *name, int flags) {
+    if (sim::setting("no-cublas")) return __real_dlopen((std::string("absent/") + name).c_str(), flags);
+    return !sim::setting("ask-cublas") || real.load(__real_dlopen(name, flags)) ? &stand_in : nullptr;
+}
+
+void *__wrap_dlsym(void *library, const char *wanted) {
+    if (library != &stand_in) return __real_dlsym(library, wanted);
+#define X(name)                                                                                                        \
+    if (strcmp(wanted, "cublasLt" #name) == 0) return (void *)cublasLt##name;
+    CUBLASLT_FUNCTIONS(X)
+#undef X
+    return nullptr;
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
+    return *handle = (cublasLtHandle_t)&stand_in, CUBLAS_STATUS_SUCCESS;
+}
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t) { return CUBLAS_STATUS_SUCCESS; }
+const char *cublasLtGetStatusString(cublasStatus_t status) {
+    return status == CUBLAS_STATUS_INVALID_VALUE ? "invalid value" : "refused by the simulator";
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *handle, cudaDataType type, uint64_t rows,
+                                          uint64_t columns, int64_t ld) {
+    auto *layout = new sim::Layout{nullptr, type, (int64_t)rows, (int64_t)columns, ld};
+    *handle = (cublasLtMatrixLayout_t)layout;
+    return ask(real.MatrixLayoutCreate, &layout->real, type, rows, columns, ld);
+}
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *handle, cublasComputeType_t compute,
+                                        cudaDataType scale_type) {
+    auto *operation = new sim::Operation{nullptr, compute, scale_type};
+    *handle = (cublasLtMatmulDesc_t)operation;
+    return ask(real.MatmulDescCreate, &operation->real, compute, scale_type);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *handle) {
+    auto *preference = new sim::Preference{nullptr};
+    *handle = (cublasLtMatmulPreference_t)preference;
+    return ask(real.MatmulPreferenceCreate, &preference->real);
+}
+
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t handle) {
+    return destroy<sim::Layout>(handle, real.MatrixLayoutDestroy);
+}
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t handle) {
+    return destroy<sim::Operation>(handle, real.MatmulDescDestroy);
+}
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t handle) {
+    return destroy<sim::Preference>(handle, real.MatmulPreferenceDestroy);
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle, cublasLtMatmulDescAttributes_t attribute,
+                                              const void *value, size_t bytes) {
+    sim::Operation &operation = *(sim::Operation *)handle;
+    if (const cublasStatus_t refusal = ask(real.MatmulDescSetAttribute, operation.real, attribute, value, bytes))
+        return refusal;
+    switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_TRANSA: return store(operation.transpose_a, value, bytes);
+    case CUBLASLT_MATMUL_DESC_TRANSB: return store(operation.transpose_b, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE: return store(operation.epilogue, value, bytes);
+    case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return store(operation.bias, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return store(operation.aux, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD: return store(operation.aux_ld, value, bytes);
+    default: return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t handle,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute, const void *value,
+                                                    size_t bytes) {
+    sim::Preference &preference = *(sim::Preference *)handle;
+    if (const cublasStatus_t refusal = ask(real.MatmulPreferenceSetAttribute, preference.real, attribute, value, bytes))
+        return refusal;
+    switch (attribute) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return store(preference.workspace_bytes, value, bytes);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return store(preference.reductions, value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES: return store(preference.alignments[0], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES: return store(preference.alignments[1], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES: return store(preference.alignments[2], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: return store(preference.alignments[3], value, bytes);
+    default: return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
+}
+
+} // extern "C"

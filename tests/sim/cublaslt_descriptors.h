@@ -1,0 +1,36 @@
+/* What the stand-in for cuBLASLt keeps behind each handle. `real` is the real library's twin of it, if that is asked.
+ */
+#pragma once
+
+#include "kernels/cuda/cublaslt.h"
+
+namespace sim {
+
+struct Layout {
+    cublasLtMatrixLayout_t real;
+    cudaDataType type;
+    int64_t rows, columns, ld;
+
+    size_t element_size() const { return type == CUDA_R_32F ? 4 : 2; }
+    size_t bytes() const { return ((columns - 1) * ld + rows) * element_size(); }
+};
+
+struct Operation {
+    cublasLtMatmulDesc_t real;
+    cublasComputeType_t compute;
+    cudaDataType scale_type;
+    int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
+    uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+    const void *bias = nullptr;
+    void *aux = nullptr;
+    int64_t aux_ld = 0;
+};
+
+struct Preference {
+    cublasLtMatmulPreference_t real;
+    uint64_t workspace_bytes = 0;
+    uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
+    uint32_t alignments[4] = {256, 256, 256, 256}; /* of A, B, C and D */
+};
+
+} // namespace sim

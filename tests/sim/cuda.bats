@@ -1,0 +1,145 @@
+#!/usr/bin/env bats
+# The tools on the simulated GPU.
+# shellcheck disable=SC2030,SC2031 # what a test exports is for that test alone
+load ../cli/common
+
+BUILD=${LMPIPE_BUILD:-$ROOT/build}
+SMALL=(--layers 2 --heads 2 --width 64 --context 40 --batch-tokens 120 --micro-batch 2 --steps 6 --lr 2e-3 --val-tokens 100)
+export LMPIPE_CUDA_MODULE=$BUILD/sim/cuda.so
+
+# Fails if the command says anything on standard error, as it does when something falls back.
+silently() { "$@" 2>said && same "$(cat said)" ""; }
+on_gpu() { silently train_small --device cuda "$@"; }
+curve() { jq -sc 'map(.loss // .val_loss)' "$1/metrics.jsonl"; }
+tally() { awk -F '\t' -v name="$2" '$2 == name { sum += $1 } END { print sum + 0 }' "$1"; }
+
+operations() {
+    LMPIPE_SIM=ask-cublas LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/$1.log "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" "$1"
+}
+
+@test "every operation passes in every precision, and that launches every kernel" {
+    operations fp32 3>&- &
+    operations bf16
+    operations tf32
+    wait $!
+    cat "$BATS_FILE_TMPDIR"/*.log >log
+    same "$(awk -F '\t' '$2 ~ /^kernel/ { n[$2] += $1 } END { for (k in n) if (!n[k]) print k }' log)" ""
+
+    # The log knows a kernel by its launch, so one that nothing launches is found in the source.
+    same "$(grep -ohzP '__global__ void\s+(__launch_bounds__\(.*?\)\s+)?\K\w+' "$ROOT"/kernels/cuda/*.cu* | tr '\0' '\n' | sort)" \
+        "$({ echo probe && grep -oP 'kernel (\{anonymous\}::)?\K\w+' log; } | sort -u)"
+    (($(tally log "answers of the real cuBLASLt") > 0))
+}
+
+@test "without epilogues, separate kernels give the same results" {
+    LMPIPE_SIM=no-epilogues "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" bf16 '*gelu*'
+}
+
+@test "losses follow the CPU's in every precision" {
+    make_data && train_small --device cpu --ckpt cpu
+    for precision in fp32:1e-4 tf32:2e-3 bf16:2e-2; do
+        on_gpu --ckpt "${precision%:*}" --precision "${precision%:*}"
+        near "$(curve "${precision%:*}")" "$(curve cpu)" "${precision#*:}"
+    done
+}
+
+@test "a step waits once, allocates and plans nothing, and uses the fast paths" {
+    make_data
+    LMPIPE_CUDA_SIMPLE=1 LMPIPE_SIM_LOG=simple on_gpu --ckpt slow --steps 1 --val-every 0
+    LMPIPE_SIM_LOG=short on_gpu --ckpt one --steps 1 --val-every 0
+    LMPIPE_SIM_LOG=long on_gpu --ckpt four --steps 4 --val-every 0
+    added() { echo $(($(tally long "$1") - $(tally short "$1"))); }
+    same "$(added waits) $(added allocations) $(added plans)" "3 0 0"
+
+    # In each of 3 steps x 2 micro-batches x 2 layers: three biases, GELU_AUX_BIAS and DGELU.
+    same "$(added 'epilogue 4') $(added 'epilogue 164') $(added 'epilogue 192')" "36 12 12"
+    same "$(grep tiled_ long)" "$(grep tiled_ short)"
+    same "$(grep flash_ simple | cut -f1 | sort -u)" 0
+}
+
+@test "a paused run ends with the bits of an unbroken one" {
+    make_data && on_gpu --ckpt whole --val-every 2
+    on_gpu --ckpt parts --val-every 2 --stop-after 3
+    on_gpu --ckpt parts --val-every 2
+    cmp whole/step_5.bin parts/step_5.bin
+    on_gpu --ckpt unvalidated --val-every 0
+    same "$(digest unvalidated)" "$(digest whole)"
+}
+
+@test "a checkpoint moves from the CPU to the GPU and back" {
+    make_data && train_small --device cpu --ckpt cpu
+    train_small --device cpu --ckpt moved --stop-after 2
+    on_gpu --ckpt moved --stop-after 2 --precision fp32
+    train_small --device cpu --ckpt moved
+    near "$(curve moved)" "$(curve cpu)" 1e-4
+}
+
+@test "evaluate and sample agree with the CPU" {
+    make_data && train_small --device cpu --ckpt out --steps 200 && sentences 9 >text
+    echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}' >items
+    results() {
+        silently evaluate -q --json --task loss --data text "$@" out | jq .loss
+        silently evaluate -q --per-item --json --task hellaswag --data items "$@" out | jq '(.losses // [])[] / 7'
+    }
+    words() { silently sample -q --prompt "the cat s" --tokens 50 "$@" out; }
+    near "$(results --device cuda --precision fp32 | jq -sc .)" "$(results --device cpu | jq -sc .)" 1e-4
+    near "$(results --device cuda | jq -sc .)" "$(results --device cpu | jq -sc .)" 2e-2
+    same "$(words --device cuda --precision fp32)" "$(words --device cpu)"
+    same "$(words --device cuda --temperature 0 --tokens 6)" "$(words --device cpu --temperature 0 --tokens 6)"
+}
+
+@test "the micro-batch takes the fewest passes that fit, and a model that cannot fit is refused" {
+    export LMPIPE_SIM=megabytes=81559 LMPIPE_CUDA_SIMPLE=1
+    plan() { train -q --json --dry-run --preset gpt2 "$@"; }
+    rows=$(plan | jq '.config["micro-batch"]')
+    passes=$(((512 + rows - 1) / rows))
+    plan | jq -e '.memory_bytes < 81559 * 1048576'
+    refused 0 "would be refused" plan --micro-batch $(((512 + passes - 2) / (passes - 1)))
+    make_data
+    refused 1 "needs 1.3 TiB (weights 450.1 GiB, gradients" train_small --ckpt out --device cuda --layers 100 --width 8192
+    [ ! -e out ]
+}
+
+@test "MFU is the step's FLOPs over the card's peak" {
+    make_data
+    LMPIPE_SIM=capability=80,kilohertz=1 refused 0 "tokens/s  MFU" train --shards data "${SMALL[@]}" --ckpt out --steps 1
+    flops=$((6 * ($(ckpt-inspect --json out | jq .parameters) + 2 * 64 * 40)))
+    near "$(head -n 1 out/metrics.jsonl | jq ".mfu * 132 * 2048 * 1000 / $flops / .tokens_per_s")" 1 1e-3
+}
+
+@test "a fast path that disagrees is turned off aloud, and the run is still right" {
+    make_data && toy folder model
+    on_gpu --ckpt sound --precision fp32 --init model --width 8 --context 16 --batch-tokens 32
+    LMPIPE_SIM=wrong-bias refused 0 "the self-test found cuBLASLt's epilogues off" \
+        train -q --config sound/resolved.conf --ckpt out --device cuda
+    near "$(curve out)" "$(curve sound)" 1e-4
+}
+
+@test "each reason for having no GPU has its message, and only auto falls back" {
+    while IFS='|' read -r LMPIPE_SIM message; do
+        export LMPIPE_SIM
+        refused 1 "$message" train --dry-run --device cuda
+        refused 0 "using the CPU" train --dry-run
+    done <<END
+driver=0|no NVIDIA driver
+driver=11040|too old: it runs CUDA 11.4
+devices=0|sees no GPU
+capability=61,built-for=75|make CUDA_ARCH=61
+no-cublas|add the folder that holds libcublasLt.so
+END
+}
+
+@test "a card before sm_80 trains in fp32, and refuses bf16" {
+    export LMPIPE_SIM=capability=75
+    refused 0 "(sm_75, fp32)" train --dry-run
+    refused 1 "bf16 needs sm_80" train --dry-run --precision bf16 --device cuda
+    refused 1 "fp32 only" train --dry-run --precision bf16 --device cpu
+}
+
+@test "the kit unpacks elsewhere and rehearses gpu-check with its own libraries" {
+    "$ROOT/tests/gpu/kit.sh" "$BUILD" "$LMPIPE_CUDA_MODULE" kit.tar.gz
+    tar -xf kit.tar.gz
+    run -0 gpu-kit/check gpu-kit/lib/lmpipe/cuda.so
+    [[ $output == *"operations    passed"*"loss curve    passed"*"resume        passed"*"kernel times  passed"* ]]
+    [[ $output != *tokens/s* && $(LD_LIBRARY_PATH=gpu-kit/lib ldd gpu-kit/bin/train) == *gpu-kit/lib/libjson-c* ]]
+}

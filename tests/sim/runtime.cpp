@@ -1,0 +1,197 @@
+/* A stand-in for the CUDA runtime. It refuses the default stream and copies through pageable memory, which a real one
+   would take at the price of making the host wait. */
+#include "tests/sim/sim.h"
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <set>
+#include <stdio.h>
+
+struct CUstream_st {
+    std::deque<std::function<void()>> queue;
+    int64_t done = 0;
+
+    int64_t queued() const { return done + (int64_t)queue.size(); }
+
+    void run_until(int64_t count) {
+        while (done < count) {
+            const auto work = std::move(queue.front());
+            queue.pop_front();
+            done++;
+            if (!sim::fault_code) work();
+        }
+    }
+};
+
+struct CUevent_st {
+    cudaStream_t stream;
+    int64_t position;
+};
+
+namespace {
+
+std::set<cudaStream_t> streams;
+std::map<const char *, size_t, std::greater<>> pinned;
+std::map<const void *, size_t> shared_allowances;
+
+int capability() { return (int)sim::setting("capability", 90); }
+int64_t total_memory() { return sim::setting("megabytes", 1 << 20) << 20; }
+
+bool is_pinned(const void *memory, size_t bytes) {
+    const char *at = static_cast<const char *>(memory);
+    const auto block = pinned.lower_bound(at);
+    return block != pinned.end() && at + bytes <= block->first + block->second;
+}
+
+cudaError_t finish(cudaStream_t stream) {
+    sim::expose_device_memory(true);
+    stream->run_until(stream->queued());
+    sim::expose_device_memory(false);
+    return sim::fault_code;
+}
+
+cudaError_t refuse(cudaError_t code, const char *why) {
+    sim::fault(code, "%s", why);
+    return code;
+}
+
+} // namespace
+
+cudaError_t sim::defer(cudaStream_t stream, std::function<void()> work) {
+    if (!streams.count(stream))
+        return refuse(cudaErrorInvalidResourceHandle, "work on the default stream, or on one that is gone");
+    stream->queue.push_back(std::move(work));
+    return fault_code;
+}
+
+cudaError_t sim::enqueue(const Launch &launch, cudaStream_t stream) {
+    if (!launch.blocks || launch.blocks > INT32_MAX || !launch.threads || launch.threads > 1024 ||
+        launch.threads % WARP_SIZE) {
+        return refuse(cudaErrorInvalidConfiguration,
+                      "launch limit: a grid has 1 to 2^31 - 1 blocks, of 1 to 32 whole warps");
+    }
+    if (launch.shared_bytes > max(size_t{48} << 10, shared_allowances[launch.function])) {
+        return refuse(cudaErrorInvalidValue, "launch limit: over 48 KB of shared memory must be asked for");
+    }
+    return defer(stream, [launch] { run_grid(launch); });
+}
+
+extern "C" {
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    return *version = (int)sim::setting("driver", CUDART_VERSION), cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    if (sim::setting("driver", CUDART_VERSION) / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+    *count = (int)sim::setting("devices", 1);
+    return *count ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int) {
+    *card = {};
+    snprintf(card->name, sizeof card->name, "simulated GPU");
+    card->major = capability() / 10, card->minor = capability() % 10, card->multiProcessorCount = 132;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int) {
+    *value = (int)sim::setting("kilohertz"); /* without a clock there is no peak, and no MFU is shown */
+    return attribute == cudaDevAttrClockRate ? cudaSuccess : cudaErrorNotSupported;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *code, const void *) {
+    *code = {};
+    code->ptxVersion = (int)sim::setting("built-for", capability());
+    return code->ptxVersion > capability() ? cudaErrorNoKernelImageForDevice : cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribute, int value) {
+    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaErrorNotSupported;
+    if ((size_t)value > sim::MOST_SHARED_BYTES)
+        return refuse(cudaErrorInvalidValue, "launch limit: over 99 KB of shared memory");
+    return shared_allowances[function] = value, cudaSuccess;
+}
+
+cudaError_t cudaGetLastError() { return sim::fault_code; }
+const char *cudaGetErrorString(cudaError_t code) {
+    return code == sim::fault_code             ? sim::fault_text.c_str()
+           : code == cudaErrorMemoryAllocation ? "out of memory"
+                                               : "refused by the simulator";
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    return *total = total_memory(), *free = *total - sim::allocated_bytes(), cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    sim::tally("allocations");
+    *memory = sim::allocated_bytes() + (int64_t)bytes <= total_memory() ? sim::allocate(bytes) : nullptr;
+    return *memory ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+/* It does not wait, as the real one only may: work that is still queued on this memory will fault. */
+cudaError_t cudaFree(void *memory) { return sim::release(memory) ? cudaSuccess : cudaErrorInvalidValue; }
+
+cudaError_t cudaMallocHost(void **memory, size_t bytes) {
+    sim::tally("allocations");
+    *memory = malloc(bytes);
+    pinned[static_cast<char *>(*memory)] = bytes;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *memory) {
+    return pinned.erase(static_cast<char *>(memory)) ? free(memory), cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+    return sim::defer(stream, [=] {
+        const bool reads = (kind == cudaMemcpyHostToDevice ? is_pinned : sim::is_device)(from, bytes);
+        const bool writes = (kind == cudaMemcpyDeviceToHost ? is_pinned : sim::is_device)(to, bytes);
+        if (!reads || !writes)
+            return sim::fault(cudaErrorInvalidValue, "out of bounds: a copy outside device and pinned memory");
+        memcpy(to, from, bytes);
+    });
+}
+
+cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
+    return sim::defer(stream, [=] {
+        sim::is_device(memory, bytes)
+            ? sim::fill(memory, value, bytes)
+            : sim::fault(cudaErrorInvalidValue, "out of bounds: a memset outside device memory");
+    });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
+    return streams.insert(*stream = new CUstream_st), cudaSuccess;
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return sim::tally("waits"), finish(stream); }
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    finish(stream);
+    streams.erase(stream);
+    delete stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    return sim::defer(stream, [recorded = *event] {
+        if (streams.count(recorded.stream)) recorded.stream->run_until(recorded.position);
+    });
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new CUevent_st{}, cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    return *event = {stream, stream->queued()}, cudaSuccess;
+}
+
+/* Always 0: no speed figure comes from here. */
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    *milliseconds = 0;
+    if (!start->stream || !end->stream) return cudaErrorInvalidResourceHandle;
+    return start->stream->done < start->position || end->stream->done < end->position ? cudaErrorNotReady : cudaSuccess;
+}
+
+} // extern "C"

@@ -1,0 +1,75 @@
+/* The simulator's parts, as they see each other. lmpipe-cuda(7) says what it checks and what it cannot. */
+#pragma once
+
+#include "tests/sim/twins.h"
+
+#include <functional>
+#include <string>
+
+namespace sim {
+
+constexpr int WARP_SIZE = 32, POISON = 0xff;   /* poison reads as NaN in every real type */
+constexpr size_t MOST_SHARED_BYTES = 99 << 10; /* that of the smallest card with bf16 */
+
+/* settings.cpp */
+
+/* The number after NAME= in LMPIPE_SIM, a list with commas. A bare NAME is 1. */
+int64_t setting(const char *name, int64_t otherwise = 0);
+
+/* Adds to a count that goes, with each kernel's launches, to the file LMPIPE_SIM_LOG when the process ends. */
+void tally(const char *name);
+
+/* fibres.cpp */
+
+/* Runs a launch's blocks, and each block's warps and lanes, in a new random order. */
+void run_grid(const Launch &launch);
+
+/* Unless it is 0, a launch runs only this many of its last blocks, so that a test can afford arrays of any size. */
+extern unsigned last_blocks_only;
+
+/* The thread that is running. Its epochs count the barriers that it has passed. */
+struct Running {
+    bool active;
+    uint32_t block_epoch, warp_epoch;
+    const char *stack_low, *stack_high;
+};
+extern Running running;
+
+/* Waits for all lanes of the warp; the last to arrive calls `exchange` with each one's `operands`. */
+using Exchange = void(void *const operands[WARP_SIZE]);
+void meet_warp(Exchange *exchange, void *operands, int line);
+
+/* The first fault is kept, as a GPU's context keeps it, and ends the kernel if one is running. */
+void fault(cudaError_t code, const char *format, ...) __attribute__((format(printf, 2, 3)));
+extern cudaError_t fault_code;
+extern std::string fault_text;
+
+/* device_memory.cpp */
+
+void *allocate(size_t bytes);
+bool release(void *memory);
+int64_t allocated_bytes();
+bool is_device(const void *memory, size_t bytes);
+void fill(void *memory, int value, size_t bytes);
+
+/* Device memory is mapped only while the device works, so the host faults if it touches any. */
+void expose_device_memory(bool exposed);
+
+/* accesses.cpp */
+
+void start_shared_memory(size_t bytes);
+bool is_shared(const void *address);
+
+/* Checks bounds and, in shared memory, races. */
+void check_access(const void *address, size_t bytes, bool writes);
+
+/* warp_operations.cpp */
+
+void forget_copies();
+
+/* runtime.cpp */
+
+/* Nothing runs until the host waits for that stream, or for one that waits for it. */
+cudaError_t defer(cudaStream_t stream, std::function<void()> work);
+
+} // namespace sim

@@ -1,0 +1,157 @@
+/* Our kernels at the far end of arrays of over 2^32 elements. The arrays are sparse, and only a launch's last blocks
+   run. Their results must be those of the same call on small arrays, which tests/ops checks. */
+#include "kernels/cuda/reals.cuh"
+#include "tests/sim/harness.h"
+
+extern "C" {
+#include "base/random.h"
+}
+
+namespace {
+
+constexpr int64_t WIDTH = 1024, FAR = (int64_t{1} << 32) / WIDTH + 1024; /* tokens before those that matter */
+
+/* The arrays of one call. Each has `skipped` rows that nobody looks at, then `rows` that are filled or compared. */
+struct Trial {
+    int64_t skipped, rows;
+    std::vector<void *> arrays = {};
+    std::vector<std::pair<const char *, int64_t>> results = {};
+
+    int64_t all_rows() const { return skipped + rows; }
+
+    template <typename T> T *array(int64_t count) { return static_cast<T *>(arrays.emplace_back(reserve<T>(count))); }
+
+    template <typename T> T *filled(int64_t first, int64_t count) {
+        std::vector<float> floats(count);
+        random_normals(arrays.size(), 1, floats.data(), count);
+        const std::vector<T> values(floats.begin(), floats.end());
+        T *memory = array<T>(first + count);
+        gpu_upload(gpu, memory + first, values.data(), count * sizeof(T));
+        return memory;
+    }
+
+    template <typename T> T *watch(T *memory, int64_t first, int64_t count) {
+        return results.emplace_back((char *)(memory + first), count * sizeof(T)), memory;
+    }
+
+    template <typename T = bf16> T *input(int64_t width) { return filled<T>(skipped * width, rows * width); }
+    template <typename T = bf16> T *output(int64_t width) {
+        return watch(array<T>(all_rows() * width), skipped * width, rows * width);
+    }
+    template <typename T = bf16> T *updated(int64_t width) {
+        return watch(input<T>(width), skipped * width, rows * width);
+    }
+};
+
+/* `last_blocks` must cover the rows in every launch; 0 runs all. */
+template <typename Call> void compare(int64_t rows, unsigned last_blocks, Call call) {
+    std::vector<std::vector<char>> found[2];
+    for (bool far : {false, true}) {
+        Trial trial = {far ? FAR : 0, rows};
+        sim::last_blocks_only = last_blocks;
+        gpu->workspace = trial.array<char>(int64_t{1} << 29);
+        call(trial);
+        for (const auto &[memory, bytes] : trial.results) found[far].push_back(fetch(memory, bytes));
+        for (void *memory : trial.arrays) gpu_release(gpu, memory, 0);
+    }
+    for (size_t i = 0; i < found[0].size(); i++) {
+        if (found[0][i] == std::vector<char>(found[0][i].size())) stop_test("result %zu is all zeros", i);
+        if (found[0][i] != found[1][i]) stop_test("result %zu differs at the far end", i);
+    }
+}
+
+void norm_reaches_the_last_tokens(void **) {
+    compare(8, 1, [](Trial &t) {
+        const Norm op = {
+            t.output(WIDTH),          t.output(WIDTH),          t.output<float>(2), t.input(WIDTH), t.input(WIDTH),
+            t.filled<bf16>(0, WIDTH), t.filled<bf16>(0, WIDTH), t.all_rows(),       WIDTH,          1e-5F};
+        const NormGrad grad = {t.updated(WIDTH), t.array<float>(WIDTH), t.array<float>(WIDTH), t.input(WIDTH)};
+        gpu_norm(gpu, &op);
+        gpu_norm_backward(gpu, &op, &grad);
+    });
+}
+
+void attention_reaches_the_last_row(void **) {
+    for (bool flash : {false, true}) {
+        gpu->fast[FLASH_ATTENTION] = flash;
+        compare(32, 16, [](Trial &t) {
+            const Attention op = {
+                t.output(WIDTH), t.output<float>(16), t.input(3 * WIDTH), t.all_rows() / 32, 32, 16, 64, 0.125F};
+            const AttentionGrad grad = {t.output(3 * WIDTH), t.input(WIDTH)};
+            gpu_attention(gpu, &op);
+            gpu_attention_backward(gpu, &op, &grad);
+        });
+    }
+}
+
+void bias_and_gelu_reach_the_last_tokens(void **) {
+    gpu->fast[EPILOGUES] = false;
+    compare(2, 1, [](Trial &t) {
+        const Linear op = {t.updated(WIDTH),         t.output(WIDTH), t.input(WIDTH), t.array<bf16>(WIDTH * WIDTH),
+                           t.filled<bf16>(0, WIDTH), t.all_rows(),    WIDTH,          WIDTH,
+                           ACTIVATION_GELU_TANH};
+        const LinearGrad grad = {t.updated(WIDTH), t.array<float>(WIDTH * WIDTH), t.array<float>(WIDTH), t.input(WIDTH),
+                                 &op};
+        gpu_linear(gpu, &op);
+        gpu_linear_backward(gpu, &op, &grad);
+    });
+}
+
+void the_embedding_reaches_the_last_id_and_position(void **) {
+    compare(1, 0, [](Trial &t) {
+        int32_t *ids = t.array<int32_t>(1), last = (int32_t)t.skipped;
+        gpu_upload(gpu, ids, &last, sizeof last);
+        const Embed op = {
+            t.watch(t.array<bf16>(WIDTH), 0, WIDTH), ids, t.input(WIDTH), t.input(WIDTH), 1, 1, WIDTH, last};
+        const EmbedGrad grad = {t.output<float>(WIDTH), t.output<float>(WIDTH), t.filled<bf16>(0, WIDTH)};
+        gpu_embed(gpu, &op);
+        gpu_embed_backward(gpu, &op, &grad);
+    });
+}
+
+void the_embedding_reaches_the_last_tokens(void **) {
+    compare(2, 1, [](Trial &t) {
+        const Embed op = {t.output(WIDTH),
+                          t.array<int32_t>(t.all_rows()),
+                          t.filled<bf16>(0, WIDTH),
+                          t.filled<bf16>(0, 2 * WIDTH),
+                          t.all_rows() / 2,
+                          2,
+                          WIDTH,
+                          0};
+        gpu_embed(gpu, &op);
+    });
+}
+
+void the_optimizer_reaches_the_last_parameters(void **) {
+    compare(2, 1, [](Trial &t) {
+        const AdamSpan span = {0, t.all_rows() * WIDTH, 0.1F};
+        const AdamW op = {t.updated<float>(WIDTH),
+                          t.input<float>(WIDTH),
+                          t.output<float>(WIDTH),
+                          t.output<float>(WIDTH),
+                          t.output(WIDTH),
+                          t.array<double>(1),
+                          &span,
+                          1,
+                          1,
+                          0.1,
+                          0.9,
+                          0.95,
+                          1e-8,
+                          0};
+        gpu_adamw(gpu, &op);
+        gpu_to_reals(gpu, t.output(WIDTH), op.first_moment, span.count);
+    });
+}
+
+} // namespace
+
+int main() {
+    const CMUnitTest tests[] = {
+        gpu_test(norm_reaches_the_last_tokens),          gpu_test(attention_reaches_the_last_row),
+        gpu_test(bias_and_gelu_reach_the_last_tokens),   gpu_test(the_embedding_reaches_the_last_id_and_position),
+        gpu_test(the_embedding_reaches_the_last_tokens), gpu_test(the_optimizer_reaches_the_last_parameters),
+    };
+    return cmocka_run_group_tests_name("64-bit offsets", tests, nullptr, nullptr);
+}

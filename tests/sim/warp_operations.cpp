@@ -1,0 +1,121 @@
+/* Shuffles, ldmatrix, mma and cp.async. */
+#include "tests/sim/fragments.h"
+#include "tests/sim/sim.h"
+
+#include <cuda_bf16.h>
+#include <vector>
+
+namespace sim {
+namespace {
+
+struct Shuffle {
+    int step;
+    uint64_t given, taken;
+};
+
+void shuffle(void *const lanes[WARP_SIZE]) {
+    for (int lane = 0; lane < WARP_SIZE; lane++) {
+        Shuffle *own = static_cast<Shuffle *>(lanes[lane]);
+        own->taken = static_cast<Shuffle *>(lanes[(lane ^ own->step) % WARP_SIZE])->given;
+    }
+}
+
+struct MatrixLoad {
+    uint16_t row[8], taken[8];
+};
+
+template <bool TRANSPOSED> void deal_matrices(void *const lanes[WARP_SIZE]) {
+    for (int lane = 0; lane < WARP_SIZE; lane++) {
+        for (int value = 0; value < 8; value++) {
+            const Place from = ldmatrix_source(lane, value, TRANSPOSED);
+            static_cast<MatrixLoad *>(lanes[lane])->taken[value] =
+                static_cast<MatrixLoad *>(lanes[from.row])->row[from.column];
+        }
+    }
+}
+
+struct Fragments {
+    __nv_bfloat16 a[8], b[4];
+    float *c;
+};
+
+void multiply(void *const lanes[WARP_SIZE]) {
+    float a[16][16], b[16][8], c[16][8] = {};
+    for (int lane = 0; lane < WARP_SIZE; lane++) {
+        const Fragments &own = *static_cast<Fragments *>(lanes[lane]);
+        for (int i = 0; i < 8; i++) a[mma_a(lane, i).row][mma_a(lane, i).column] = own.a[i];
+        for (int i = 0; i < 4; i++) b[mma_b(lane, i).row][mma_b(lane, i).column] = own.b[i];
+    }
+    for (int m = 0; m < 16; m++) {
+        for (int k = 0; k < 16; k++) {
+            for (int n = 0; n < 8; n++) c[m][n] += a[m][k] * b[k][n];
+        }
+    }
+    for (int lane = 0; lane < WARP_SIZE; lane++) {
+        for (int i = 0; i < 4; i++)
+            static_cast<Fragments *>(lanes[lane])->c[i] += c[mma_c(lane, i).row][mma_c(lane, i).column];
+    }
+}
+
+struct Copy {
+    void *to;
+    const void *from; /* null for zeros */
+    int bytes;
+};
+std::vector<std::vector<Copy>> copies; /* under way, for each thread */
+
+void check_shared_piece(const void *address, int bytes, bool writes) {
+    if (!is_shared(address)) fault(cudaErrorIllegalAddress, "out of bounds: %p is not in shared memory", address);
+    if ((uintptr_t)address % bytes) fault(cudaErrorMisalignedAddress, "misaligned access at %p", address);
+    check_access(address, bytes, writes);
+}
+
+} // namespace
+
+uint64_t shuffle_xor(uint64_t bits, unsigned mask, int step, int line) {
+    if (mask != UINT32_MAX) fault(cudaErrorNotSupported, "the simulator shuffles whole warps only");
+    Shuffle own = {step, bits, 0};
+    meet_warp(shuffle, &own, line);
+    return own.taken;
+}
+
+void load_matrices(uint32_t (&to)[4], const void *row, bool transposed) {
+    MatrixLoad own;
+    check_shared_piece(row, sizeof own.row, false);
+    memcpy(own.row, row, sizeof own.row);
+    meet_warp(transposed ? deal_matrices<true> : deal_matrices<false>, &own, __LINE__);
+    memcpy(to, own.taken, sizeof to);
+}
+
+void forget_copies() {
+    copies.clear();
+    copies.resize(blockDim.x);
+}
+
+/* The destination is poison from now until the wait. */
+void copy_async(void *to, const void *from, int bytes, bool wanted) {
+    check_shared_piece(to, bytes, true);
+    if (!is_device(from, bytes)) fault(cudaErrorIllegalAddress, "out of bounds: cp.async from %p", from);
+    if ((uintptr_t)from % bytes) fault(cudaErrorMisalignedAddress, "misaligned access at %p", from);
+    memset(to, POISON, bytes);
+    copies[threadIdx.x].push_back({to, wanted ? from : nullptr, bytes});
+}
+
+} // namespace sim
+
+void wait_for_copies() {
+    for (const sim::Copy &copy : sim::copies[threadIdx.x]) {
+        sim::check_access(copy.to, copy.bytes, true);
+        copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+    }
+    sim::copies[threadIdx.x].clear();
+}
+
+void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    const uint32_t b[] = {b0, b1};
+    sim::Fragments own;
+    memcpy((void *)own.a, a, sizeof own.a);
+    memcpy((void *)own.b, b, sizeof own.b);
+    own.c = c;
+    sim::meet_warp(sim::multiply, &own, __LINE__);
+}
