@@ -30,6 +30,7 @@ for group; do
     demo) file fortunes /usr/share/games/fortunes/wisdom ;;
     test)
         links libcmocka-dev setjmp.h -lcmocka
+        program g++ "${CXX:-g++}"
         program bats bats
         program jq jq
         program curl curl

@@ -1,6 +1,7 @@
-"""The peer: GPT-2 in eager PyTorch, with SDPA, fused AdamW and a padded vocabulary. Prints each step's tokens/s.
+"""The peer: GPT-2 in PyTorch, with SDPA, fused AdamW and a padded vocabulary. Prints each step's tokens/s.
 
-Usage: torch_trainer.py LAYERS HEADS WIDTH CONTEXT ROWS LENGTH STEPS THREADS
+Usage: torch_trainer.py eager|compiled LAYERS HEADS WIDTH CONTEXT ROWS LENGTH STEPS THREADS
+eager is fp32 on the CPU. compiled is torch.compile with bf16 autocast, on the GPU if there is one.
 """
 
 import sys
@@ -31,11 +32,13 @@ class Block(nn.Module):
 
 
 def main() -> None:
-    layers, heads, width, context, rows, length, steps, threads = map(int, sys.argv[1:])
+    layers, heads, width, context, rows, length, steps, threads = map(int, sys.argv[2:])
+    compiled = sys.argv[1] == "compiled"
+    device = "cuda" if compiled and torch.cuda.is_available() else "cpu"
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    tokens, positions = nn.Embedding(VOCABULARY, width), nn.Embedding(context, width)
-    body = nn.Sequential(*(Block(heads, width) for _ in range(layers)), nn.LayerNorm(width))
+    tokens, positions = nn.Embedding(VOCABULARY, width).to(device), nn.Embedding(context, width).to(device)
+    body = nn.Sequential(*(Block(heads, width) for _ in range(layers)), nn.LayerNorm(width)).to(device)
     parameters = [tokens.weight, positions.weight, *body.parameters()]
     matrices, vectors = ([p for p in parameters if p.dim() == rank] for rank in (2, 1))
     for matrix in matrices:
@@ -43,15 +46,23 @@ def main() -> None:
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)
 
+    def loss_of(ids: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=compiled):
+            hidden = body(tokens(ids[:, :-1]) + positions.weight[:length])
+            return functional.cross_entropy(
+                functional.linear(hidden, tokens.weight).flatten(0, 1), ids[:, 1:].flatten()
+            )
+
+    forward = torch.compile(loss_of) if compiled else loss_of
     for _ in range(steps):
-        ids = torch.randint(50257, (rows, length + 1))
+        ids = torch.randint(50257, (rows, length + 1), device=device)
         started = time.perf_counter()
-        hidden = body(tokens(ids[:, :-1]) + positions.weight[:length])
-        loss = functional.cross_entropy(functional.linear(hidden, tokens.weight).flatten(0, 1), ids[:, 1:].flatten())
+        loss = forward(ids)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        loss.item()  # waits for the device
         print(rows * length / (time.perf_counter() - started))
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 # Huge pages, and a heap that keeps what it has, make PyTorch much faster on a CPU.
 TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=64000000000"
+TORCH_ENVIRONMENT = {**os.environ, "GLIBC_TUNABLES": TUNABLES}
 THREADS = len(os.sched_getaffinity(0))
 WARM_STEPS = 2  # not timed: they touch memory for the first time
 
@@ -28,6 +29,16 @@ class Work(NamedTuple):
     length: int
     steps: int
 
+    def options(self) -> list[str]:
+        same = [f"--{name}={getattr(self, name)}" for name in ("layers", "heads", "width", "context", "steps")]
+        return [
+            *same,
+            f"--seq-len={self.length}",
+            f"--batch-tokens={self.rows * self.length}",
+            "--lr=1e-4",
+            "--val-every=0",
+        ]
+
 
 WORKS = {
     "GPT-2 124M, 4 x 256": Work(12, 12, 768, 1024, 4, 256, WARM_STEPS + 3),
@@ -39,36 +50,23 @@ def output_of(*command: object, **options: object) -> str:
     return subprocess.run([str(word) for word in command], check=True, stdout=subprocess.PIPE, **options).stdout
 
 
-def make_shards(tools: Path, folder: Path) -> None:
+def make_shards(tools: Path, folder: Path, *tokenize_options: str) -> None:
     words = random.Random(0)
     text = " ".join("".join(words.choices("etaoinshrdlu", k=words.randint(1, 8))) for _ in range(100_000))
-    stream = output_of(tools / "tokenize", "-q", input=text.encode())
+    stream = output_of(tools / "tokenize", "-q", *tokenize_options, input=text.encode())
     output_of(tools / "shard", "-q", "-o", folder, input=stream)
 
 
-def our_rates(tools: Path, shards: Path, work: Work) -> list[float]:
-    settings = {
-        "layers": work.layers,
-        "heads": work.heads,
-        "width": work.width,
-        "context": work.context,
-        "seq-len": work.length,
-        "batch-tokens": work.rows * work.length,
-        "steps": work.steps,
-        "threads": THREADS,
-        "device": "cpu",
-        "lr": 1e-4,
-        "val-every": 0,
-        "shards": shards,
-    }
+def our_rates(tools: Path, shards: Path, work: Work, device: str = "cpu") -> list[float]:
+    options = [*work.options(), f"--threads={THREADS}", f"--device={device}", f"--shards={shards}"]
     with tempfile.TemporaryDirectory() as run:
-        lines = output_of(tools / "train", "-q", "--json", "--ckpt", run, *(f"--{k}={v}" for k, v in settings.items()))
+        lines = output_of(tools / "train", "-q", "--json", "--ckpt", run, *options)
     return [json.loads(line)["tokens_per_s"] for line in lines.splitlines()]
 
 
-def torch_rates(work: Work) -> list[float]:
-    script = Path(__file__).with_name("torch_trainer.py")
-    lines = output_of(sys.executable, script, *work, THREADS, env={**os.environ, "GLIBC_TUNABLES": TUNABLES})
+def torch_rates(work: Work, mode: str = "eager") -> list[float]:
+    script = Path(__file__).resolve().with_name("torch_trainer.py")
+    lines = output_of(sys.executable, script, mode, *work, THREADS, env=TORCH_ENVIRONMENT)
     return [float(line) for line in lines.splitlines()]
 
 

@@ -11,7 +11,7 @@ setup() {
     set -o pipefail
 }
 
-toy() { python3 "$BATS_TEST_DIRNAME/toy.py" "$@"; }
+toy() { python3 "$ROOT/tests/cli/toy.py" "$@"; }
 
 # Seeded sentences of few words, which a small model can learn: COUNT of them.
 sentences() {
