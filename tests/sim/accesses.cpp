@@ -73,10 +73,12 @@ void *shared_memory() { return sim::shared; }
     ANSWER(write##bytes, bytes) ANSWER(unaligned_read##bytes, bytes) ANSWER(unaligned_write##bytes, bytes)
 
 extern "C" {
-ANSWER_SIZE(1)
-ANSWER_SIZE(2) ANSWER_SIZE(4) ANSWER_SIZE(8) ANSWER_SIZE(16) void __tsan_read_range(const void *address, size_t bytes) {
-    sim::check_access(address, bytes, false);
-}
+ANSWER_SIZE(1);
+ANSWER_SIZE(2);
+ANSWER_SIZE(4);
+ANSWER_SIZE(8);
+ANSWER_SIZE(16);
+void __tsan_read_range(const void *address, size_t bytes) { sim::check_access(address, bytes, false); }
 void __tsan_write_range(const void *address, size_t bytes) { sim::check_access(address, bytes, true); }
 void __tsan_init() {}
 

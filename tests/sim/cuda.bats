@@ -90,11 +90,11 @@ operations() {
 
 @test "the micro-batch takes the fewest passes that fit, and a model that cannot fit is refused" {
     export LMPIPE_SIM=megabytes=81559 LMPIPE_CUDA_SIMPLE=1
-    plan() { train -q --json --dry-run --preset gpt2 "$@"; }
-    rows=$(plan | jq '.config["micro-batch"]')
+    plan=(train -q --json --dry-run --preset gpt2)
+    rows=$("${plan[@]}" | jq '.config["micro-batch"]')
     passes=$(((512 + rows - 1) / rows))
-    plan | jq -e '.memory_bytes < 81559 * 1048576'
-    refused 0 "would be refused" plan --micro-batch $(((512 + passes - 2) / (passes - 1)))
+    "${plan[@]}" | jq -e '.memory_bytes < 81559 * 1048576'
+    refused 0 "would be refused" "${plan[@]}" --micro-batch $(((512 + passes - 2) / (passes - 1)))
     make_data
     refused 1 "needs 1.3 TiB (weights 450.1 GiB, gradients" train_small --ckpt out --device cuda --layers 100 --width 8192
     [ ! -e out ]
