@@ -3,7 +3,7 @@
 # make test             every test that needs no GPU or download
 # make lint             formatting, static analysis, and the man pages' syntax
 # make check-reference  comparisons with PyTorch, transformers and tiktoken
-# make bench            training speed beside PyTorch
+# make bench            tokenizing and training speed beside the peers
 # make sim              the CUDA module built to run on the CPU, for tests
 # make gpu-check        everything that needs a real GPU
 # make gpu-kit          the same, packed for a machine without packages or network
@@ -20,7 +20,7 @@ WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion 
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I. -Ilib
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -pthread -fno-math-errno $(SANITIZE) $(CPPFLAGS) $(CFLAGS) -MMD -MP
 LINK = $(CC) -pthread $(SANITIZE) $(CFLAGS) $(LDFLAGS)
-LIBS := -ljson-c -lutf8proc -lxxhash -lm -ldl
+LIBS := -Wl,--as-needed -larchive -lzstd -lz -llzma -lbz2 -ljson-c -lutf8proc -lxxhash -lm -ldl
 
 # kernels/cpu/ops is compiled once per instruction set, and the tools choose among them as they start.
 ISAS := portable $(if $(findstring x86_64,$(shell $(CC) -dumpmachine 2>/dev/null)),avx2 avx512)

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: setup.sh [--check] GROUP...
-# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, lint or python. It does so as
-# root or through sudo, and otherwise, or with --check, names them and fails.
+# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, prose, lint or python. It does
+# so as root or through sudo, and otherwise, or with --check, names them and fails.
 set -eu
 
 missing=
@@ -23,6 +23,11 @@ for group; do
     --check) check_only=true ;;
     build)
         links "gcc libc6-dev" stdio.h -lm
+        links libarchive-dev archive.h -larchive
+        links libzstd-dev zstd.h -lzstd
+        links zlib1g-dev zlib.h -lz
+        links liblzma-dev lzma.h -llzma
+        links libbz2-dev bzlib.h -lbz2
         links libjson-c-dev json-c/json.h -ljson-c
         links libutf8proc-dev utf8proc.h -lutf8proc
         links libxxhash-dev xxhash.h -lxxhash
@@ -33,9 +38,19 @@ for group; do
         program g++ "${CXX:-g++}"
         program bats bats
         program jq jq
+        program zstd zstd
+        program xz-utils xz
+        program bzip2 bzip2
+        program zip zip
         program curl curl
         program python3 python3
         program bsdutils script
+        ;;
+    prose)
+        file dict-gcide /usr/share/dictd/gcide.dict.dz
+        file dict-foldoc /usr/share/dictd/foldoc.dict.dz
+        file python3-doc /usr/share/doc/python3/html/_sources
+        file perl-doc /usr/share/perl/*/pod/perlfunc.pod
         ;;
     lint)
         program clang-format clang-format

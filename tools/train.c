@@ -4,7 +4,9 @@
 
 static bool run(const void *options, Invocation *call, Error *err) {
     if (call->count)
-        return fail_usage(err, "unexpected '%s'; the data follows --shards, and the run folder --ckpt", call->words[0]);
+        return fail_usage(err,
+                          "unexpected '%s'; each folder of data follows its own --shards, and the run folder --ckpt",
+                          call->words[0]);
     bool paused = false, ok = train(call->given, &paused, err);
     if (paused) call->status = EXIT_PAUSED;
     return ok;
@@ -16,6 +18,7 @@ int main(int argc, char **argv) {
         .usage = "--shards DIR --ckpt DIR [OPTION...]",
         .summary = "Train a GPT-2 model, or resume the run in the --ckpt folder.",
         .examples = "  train --shards data/ --ckpt out/\n"
+                    "  train --shards web/:3 --shards books/:1 --ckpt out/\n"
                     "  train --shards data/ --preset gpt2 --dry-run\n"
                     "  train --shards data/ --ckpt tuned/ --init out/ --epochs 2\n",
         .see_also = "shard(1), evaluate(1), sample(1), lmpipe-config(5)",

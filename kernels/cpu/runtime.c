@@ -1,16 +1,13 @@
 #include "kernels/cpu/runtime.h"
 
 #include "base/arith.h"
-#include "base/label.h"
+#include "base/memory.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #ifdef __x86_64__
 #include <pmmintrin.h>
 #endif
-
-enum { HUGE_PAGE = 2 << 20 };
 
 int cpu_threads(const Device *device) { return pool_threads(((const CpuDevice *)device)->pool); }
 
@@ -55,21 +52,8 @@ void cpu_close(Device *device) {
     free(device);
 }
 
-/* Only aligned stretches get huge pages, so map one page more than needed and trim both ends. */
-void *cpu_reserve(Device *device, size_t bytes, Error *err) {
-    size_t size = (size_t)round_up((int64_t)bytes, HUGE_PAGE);
-    char *mapped = mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapped == MAP_FAILED) return fail_system(err, "cannot get %s of memory", label_bytes((double)bytes).text), NULL;
-    size_t lead = -(uintptr_t)mapped % HUGE_PAGE;
-    if (lead) munmap(mapped, lead);
-    munmap(mapped + lead + size, HUGE_PAGE - lead);
-    madvise(mapped + lead, size, MADV_HUGEPAGE); /* where it is refused, small pages do */
-    return mapped + lead;
-}
-
-void cpu_release(Device *device, void *memory, size_t bytes) {
-    munmap(memory, (size_t)round_up((int64_t)bytes, HUGE_PAGE));
-}
+void *cpu_reserve(Device *device, size_t bytes, Error *err) { return pages_new(bytes, err); }
+void cpu_release(Device *device, void *memory, size_t bytes) { pages_free(memory, bytes); }
 
 void cpu_copy(Device *device, void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 

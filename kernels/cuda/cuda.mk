@@ -45,6 +45,6 @@ $(BUILD)/obj/cuda/%.o: kernels/cuda/% kernels/cuda/cuda.mk $(CUDA_STAMP)
 $(CUDA_MODULE): $(patsubst kernels/cuda/%,$(BUILD)/obj/cuda/%.o,$(CUDA_SOURCES)) $(LIBRARY)
 	@mkdir -p $(@D)
 	@echo "link $@"
-	@$(NVCC) -shared $(CUDA_CODE) -o $@ $^ $(LIBS) \
+	@$(NVCC) -shared $(CUDA_CODE) -o $@ -Xlinker=--as-needed $^ $(filter -l%,$(LIBS)) \
 	    -Xlinker=--exclude-libs,ALL,--no-undefined,--enable-new-dtags,-rpath,$(dir $(CUDA_INCLUDE))lib:$(dir $(CUDA_INCLUDE))lib64
 endif

@@ -2,7 +2,6 @@
 
 #include "base/label.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -54,20 +53,27 @@ bool file_open_input(File *file, const char *path, Error *err) {
     return true;
 }
 
+bool file_open_temporary(File *file, const char *folder, Error *err) {
+    Path path = path_join(folder, "lmpipe.XXXXXX");
+    *file = (File){mkostemp(path.text, O_CLOEXEC), path_of("a temporary file in %s", folder)};
+    return (file->fd >= 0 && unlink(path.text) == 0) || fail_system(err, "cannot create %s", file->name.text);
+}
+
 File file_standard_output(void) { return (File){STDOUT_FILENO, {"standard output"}}; }
 
+int64_t file_read_some(File *file, void *data, size_t size, Error *err) {
+    const ssize_t got = TEMP_FAILURE_RETRY(read(file->fd, data, size));
+    if (got < 0) fail_system(err, "cannot read %s", file->name.text);
+    return got;
+}
+
 int64_t file_read(File *file, void *data, size_t size, Error *err) {
-    size_t done = 0;
-    while (done < size) {
-        ssize_t got = read(file->fd, (char *)data + done, size - done);
-        if (got == 0) break;
-        if (got > 0) done += (size_t)got;
-        if (got < 0 && errno != EINTR) {
-            fail_system(err, "cannot read %s", file->name.text);
-            return -1;
-        }
+    int64_t done = 0;
+    for (int64_t got = 1; got && (size_t)done < size; done += got) {
+        got = file_read_some(file, (char *)data + done, size - (size_t)done, err);
+        if (got < 0) return -1;
     }
-    return (int64_t)done;
+    return done;
 }
 
 bool file_read_at(File *file, void *data, size_t size, int64_t offset, Error *err) {
@@ -187,4 +193,19 @@ bool folder_each(const char *path, FolderVisit *visit, void *context, Error *err
     }
     closedir(folder);
     return ok;
+}
+
+static int is_shown(const struct dirent *entry) { return entry->d_name[0] != '.'; }
+
+bool folder_list(Listing *listing, const char *path, Error *err) {
+    listing->count = scandir(path, &listing->entries, is_shown, versionsort);
+    if (listing->count >= 0) return true;
+    *listing = (Listing){0};
+    return fail_system(err, "cannot open the folder %s", path);
+}
+
+void listing_free(Listing *listing) {
+    for (int i = 0; i < listing->count; i++) free(listing->entries[i]);
+    free(listing->entries);
+    *listing = (Listing){0};
 }

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 
+#include <dirent.h>
 #include <limits.h>
 #include <stdint.h>
 
@@ -33,6 +34,12 @@ bool file_open(File *file, const char *path, int flags, Error *err);
 /* Opens a user's input, where "-" is standard input. */
 bool file_open_input(File *file, const char *path, Error *err);
 File file_standard_output(void);
+
+/* A new file in `folder` that has no name, and so goes when it is closed or the process dies. */
+bool file_open_temporary(File *file, const char *folder, Error *err);
+
+/* Gives what has arrived, once something has. Returns the bytes read, 0 at the end, or -1. */
+int64_t file_read_some(File *file, void *data, size_t size, Error *err);
 
 /* Fills `data`, unless the input ends first. Returns the bytes read, or -1. */
 int64_t file_read(File *file, void *data, size_t size, Error *err);
@@ -70,3 +77,13 @@ bool folder_lock(File *lock, const char *path, Error *err);
 /* Calls `visit` with each name but "." and "..", in no set order, until it fails. */
 typedef bool FolderVisit(void *context, const char *folder, const char *name, Error *err);
 bool folder_each(const char *path, FolderVisit *visit, void *context, Error *err);
+
+/* A folder's names, but for those that start with a dot, in an order that no locale changes: 2 comes before 10. */
+typedef struct {
+    struct dirent **entries;
+    int count;
+} Listing;
+
+/* Free it either way. */
+bool folder_list(Listing *listing, const char *path, Error *err);
+void listing_free(Listing *listing);

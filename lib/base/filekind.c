@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define SHARD "one shard of a data set; give its folder to train --shards or evaluate --data"
+#define ARROW "an Arrow file; export it as JSON Lines, with the to_json of Hugging Face's datasets, say"
 #define SIGNATURE(offset, bytes) offset, sizeof(bytes) - 1, bytes
 
 static const struct {
@@ -22,7 +23,21 @@ static const struct {
     {SIGNATURE(0, "\xfd\x37zXZ"), "compressed with xz; unpack it with xzcat"},
     {SIGNATURE(4, "1AY&SY"), "compressed with bzip2; unpack it with bzcat"},
     {SIGNATURE(0, "PK\3\4"), "a zip archive (as Word and PyTorch files are too); unpack or convert it"},
-    {SIGNATURE(0, "PAR1\x15"), "a Parquet file; export its text with duckdb"},
+    {SIGNATURE(0, PARQUET_MAGIC), "a Parquet file; export its text with duckdb"},
+    {SIGNATURE(0, "ARROW1\0"), ARROW},
+    {SIGNATURE(0, "\xff\xff\xff\xff"), ARROW},
+    {SIGNATURE(0, NPY_MAGIC), "a NumPy array; if it holds token ids, give its folder to train --shards"},
+    {SIGNATURE(0, "SQLite format 3\0"), "an SQLite database; export its text with sqlite3"},
+    {SIGNATURE(0, "7z\xbc\xaf"), "a 7-Zip archive; unpack it with 7z x"},
+    {SIGNATURE(0, "Rar!\x1a"), "a RAR archive; unpack it with unrar"},
+    {SIGNATURE(0, "\x04\x22\x4d\x18"), "compressed with LZ4; unpack it with lz4cat"},
+    {SIGNATURE(0, "\x89PNG"), "a PNG image"},
+    {SIGNATURE(0, "\xff\xd8\xff"), "a JPEG image"},
+    {SIGNATURE(0, "\x7f"
+                  "ELF"),
+     "a program"},
+    {SIGNATURE(0, "\xd0\xcf\x11\xe0"), "an old Word or Excel file; save it as plain text"},
+    {SIGNATURE(0, "{\\rtf"), "an RTF document; extract its text with pandoc -t plain"},
     {SIGNATURE(0, "%PDF-"), "a PDF; extract its text with pdftotext"},
     {SIGNATURE(0, "\xff\xfe"), "UTF-16 text; convert it with iconv -f UTF-16 -t UTF-8"},
     {SIGNATURE(0, "\xfe\xff"), "UTF-16 text; convert it with iconv -f UTF-16 -t UTF-8"},

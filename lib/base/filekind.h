@@ -6,6 +6,8 @@
 #include <stddef.h>
 
 #define STREAM_MAGIC "\x89LMTOKS\n"
+#define PARQUET_MAGIC "PAR1\x15"
+#define NPY_MAGIC "\x93NUMPY"
 enum { STREAM_MAGIC_SIZE = 8, SHARD_MAGIC = 20240520, WIDE_SHARD_MAGIC = 20261225 };
 
 /* How many bytes file_kind looks at. */

@@ -7,17 +7,50 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
-enum { JSON_MAX_BYTES = 256 << 20 };
+enum { JSON_MAX_BYTES = 256 << 20, JSON_MAX_DEPTH = 128, PAIR_BYTES = 12 };
+
+/* The character of a \uXXXX\uXXXX that starts here, or 0. */
+static int32_t escaped_pair(const char *at, const char *end) {
+    if (end - at < PAIR_BYTES || at[1] != 'u' || (at[2] | 0x20) != 'd' || at[6] != '\\' || at[7] != 'u') return 0;
+    const long high = strtol((char[]){at[2], at[3], at[4], at[5], 0}, NULL, 16) - 0xd800;
+    const long low = strtol((char[]){at[8], at[9], at[10], at[11], 0}, NULL, 16) - 0xdc00;
+    return high >= 0 && high < 0x400 && low >= 0 && low < 0x400 ? (int32_t)(0x10000 + (high << 10 | low)) : 0;
+}
+
+/* json-c 0.16 turns an escaped U+1D800, and all others that end as a surrogate does, into U+FFFD. If `json` has any,
+   it is replaced by a copy in `mended` that has them as UTF-8. */
+static bool unescape_lookalikes(Span *json, Buffer *mended, Error *err) {
+    const char *copied = json->start, *end = json->start + json->size;
+    for (const char *at = copied; end - at >= PAIR_BYTES && (at = memchr(at, '\\', (size_t)(end - at - 1))); at += 2) {
+        const int32_t code = escaped_pair(at, end);
+        if ((code & 0xf800) != 0xd800) continue;
+        uint8_t bytes[4];
+        utf8proc_encode_char(code, bytes);
+        if (!buffer_append(mended, copied, (size_t)(at - copied), err) ||
+            !buffer_append(mended, bytes, sizeof bytes, err))
+            return false;
+        copied = at + PAIR_BYTES;
+    }
+    if (!mended->size) return true;
+    const bool ok = buffer_append(mended, copied, (size_t)(end - copied), err);
+    *json = (Span){mended->data, mended->size};
+    return ok;
+}
 
 Json *json_parse(const char *text, size_t size, Error *err) {
     Span span = span_trim(span_without_bom((Span){text, size}));
-    json_tokener *tokener = span.size <= JSON_MAX_BYTES ? json_tokener_new() : NULL;
-    if (!tokener) return fail(err, "too large to read as JSON"), NULL;
+    Buffer mended = {0};
+    json_tokener *tokener = span.size <= JSON_MAX_BYTES && unescape_lookalikes(&span, &mended, err)
+                                ? json_tokener_new_ex(JSON_MAX_DEPTH)
+                                : NULL;
+    if (!tokener) return buffer_free(&mended), fail(err, "too large to read as JSON"), NULL;
     Json *value = json_tokener_parse_ex(tokener, span.start, (int)span.size);
     enum json_tokener_error status = json_tokener_get_error(tokener);
     size_t end = json_tokener_get_parse_end(tokener);
     json_tokener_free(tokener);
+    buffer_free(&mended);
 
     if (status == json_tokener_continue) {
         fail(err, "the JSON ends too soon");
@@ -88,9 +121,11 @@ void json_put_text(Json *object, const char *key, const char *text) {
 
 void json_put_int(Json *object, const char *key, int64_t value) { json_put(object, key, json_object_new_int64(value)); }
 
-void json_put_real(Json *object, const char *key, double value) {
-    json_put(object, key, isfinite(value) ? json_object_new_double_s(value, label_real(value).text) : NULL);
+Json *json_new_real(double value) {
+    return isfinite(value) ? json_object_new_double_s(value, label_real(value).text) : NULL;
 }
+
+void json_put_real(Json *object, const char *key, double value) { json_put(object, key, json_new_real(value)); }
 
 void json_put_hex(Json *object, const char *key, uint64_t value) { json_put_text(object, key, label_hex(value).text); }
 

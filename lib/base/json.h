@@ -23,11 +23,13 @@ bool json_get_int(const Json *object, const char *key, int64_t min, int64_t max,
 bool json_get_real(const Json *object, const char *key, double *out);
 bool json_get_hex(const Json *object, const char *key, uint64_t *out);
 
+Json *json_new_real(double value); /* null unless finite: JSON has no NaN */
+
 /* `object` takes over `value`. */
 void json_put(Json *object, const char *key, Json *value);
 void json_put_text(Json *object, const char *key, const char *text);
 void json_put_int(Json *object, const char *key, int64_t value);
-void json_put_real(Json *object, const char *key, double value); /* null unless finite: JSON has no NaN */
+void json_put_real(Json *object, const char *key, double value);
 void json_put_hex(Json *object, const char *key, uint64_t value);
 
 /* Prints one line on standard output, and releases the value. */

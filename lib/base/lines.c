@@ -42,3 +42,8 @@ Span span_trim(Span span) {
 bool span_is(Span span, const char *text) {
     return span.size == strlen(text) && (!span.size || memcmp(span.start, text, span.size) == 0);
 }
+
+bool text_ends_with(const char *text, const char *ending) {
+    const size_t size = strlen(text), tail = strlen(ending);
+    return size >= tail && strcasecmp(text + size - tail, ending) == 0;
+}

@@ -3,6 +3,8 @@
 
 #include "base/memory.h"
 
+#include <string.h>
+
 #include <stdint.h>
 
 typedef struct {
@@ -26,3 +28,9 @@ bool lines_next(Lines *lines, Span *line);
 Span span_without_bom(Span span);
 Span span_trim(Span span);
 bool span_is(Span span, const char *text);
+bool text_ends_with(const char *text, const char *ending);
+
+/* Whether `span` has the bytes of a string literal, which may hold NULs, at `offset`. */
+#define span_has(span, offset, literal)                                                                                \
+    ((span).size >= (offset) + sizeof(literal) - 1 &&                                                                  \
+     memcmp((span).start + (offset), literal, sizeof(literal) - 1) == 0)

@@ -1,11 +1,13 @@
 #include "base/memory.h"
 
+#include "base/arith.h"
 #include "base/label.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 static bool exhausted(double bytes, Error *err) {
     return fail(err, "out of memory: could not get another %s", label_bytes(bytes).text);
@@ -16,6 +18,22 @@ void *memory_new(size_t count, size_t size, Error *err) {
     if (!memory) exhausted((double)count * (double)size, err);
     return memory;
 }
+
+enum { HUGE_PAGE = 2 << 20 };
+
+/* Only aligned stretches get huge pages, so map one page more than needed and trim both ends. */
+void *pages_new(size_t bytes, Error *err) {
+    size_t size = (size_t)round_up((int64_t)bytes, HUGE_PAGE);
+    char *mapped = mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) return fail_system(err, "cannot get %s of memory", label_bytes((double)bytes).text), NULL;
+    size_t lead = -(uintptr_t)mapped % HUGE_PAGE;
+    if (lead) munmap(mapped, lead);
+    munmap(mapped + lead + size, HUGE_PAGE - lead);
+    madvise(mapped + lead, size, MADV_HUGEPAGE); /* where it is refused, small pages do */
+    return mapped + lead;
+}
+
+void pages_free(void *pages, size_t bytes) { munmap(pages, (size_t)round_up((int64_t)bytes, HUGE_PAGE)); }
 
 bool buffer_reserve(Buffer *buffer, size_t extra, Error *err) {
     size_t needed = buffer->size + extra + 1;

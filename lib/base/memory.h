@@ -1,12 +1,16 @@
-/* Host memory that reports its own failure. Everything here is released with free(). */
+/* Host memory that reports its own failure. */
 #pragma once
 
 #include "base/error.h"
 
 #include <stddef.h>
 
-/* `count` zeroed elements. */
+/* `count` zeroed elements, to be released with free(). */
 void *memory_new(size_t count, size_t size, Error *err);
+
+/* Zeroed memory on huge pages, where the system gives them. */
+void *pages_new(size_t bytes, Error *err);
+void pages_free(void *pages, size_t bytes);
 
 /* Bytes that grow. Starts as {0}; once it holds memory, a NUL follows the last byte added by buffer_append. */
 typedef struct {

@@ -84,7 +84,7 @@ Label choice_word(const char *words, int index) {
     return word;
 }
 
-static int choice_index(const char *words, const char *text) {
+int choice_index(const char *words, const char *text) {
     for (int index = 0; *choice_word(words, index).text; index++) {
         if (strcasecmp(choice_word(words, index).text, text) == 0) return index;
     }

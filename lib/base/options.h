@@ -20,6 +20,7 @@ typedef enum {
 enum {
     OPTION_NOT_SAVED = 1,   /* about one invocation, so left out of a saved config */
     OPTION_DEFINES_RUN = 2, /* changing it makes a different run */
+    OPTION_MAY_BE_BARE = 4, /* a choice that means its second word, unless one of its words follows it */
 };
 
 typedef struct {
@@ -62,6 +63,9 @@ Json *option_json(const Option *option, const void *target);
 
 /* Word `index` of "a|b|c". */
 Label choice_word(const char *words, int index);
+
+/* The index of a word in it, or -1. */
+int choice_index(const char *words, const char *text);
 
 /* Prints the table as --help shows it. */
 void options_print(const Option *table);

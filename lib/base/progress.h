@@ -1,4 +1,4 @@
-/* What a tool tells its user on standard error while it works. For the main thread only. */
+/* What a tool tells its user on standard error while it works. For one thread at a time. */
 #pragma once
 
 #include "base/error.h"

@@ -51,6 +51,9 @@ bool settings_from_arguments(Settings *settings, const Option *table, int *argc,
             const char *value;
             const Option *option = find_word(table, argv[i], &value, err);
             if (!option) return false;
+            const Label usual = option->flags & OPTION_MAY_BE_BARE ? choice_word(option->value, 1) : (Label){""};
+            if (!value && *usual.text && (i + 1 == *argc || choice_index(option->value, argv[i + 1]) < 0))
+                value = usual.text;
             if (!value && option->value && i + 1 == *argc) {
                 return fail_usage(err, "%s needs a value: %s", argv[i], option->value);
             }

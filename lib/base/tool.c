@@ -20,7 +20,7 @@ static void print_help(const Tool *tool) {
 static bool takes_next_word(const Option *table, const char *word) {
     for (const Option *option = table; word[0] == '-' && word[1] && option->name; option++) {
         bool named = word[1] == '-' ? strcmp(word + 2, option->name) == 0 : word[1] == option->letter && !word[2];
-        if (named && option->value) return true;
+        if (named && option->value && !(option->flags & OPTION_MAY_BE_BARE)) return true;
     }
     return false;
 }

@@ -2,22 +2,41 @@
 
 #include <string.h>
 
+enum { GROUP = 8 };
+typedef uint16_t Narrow __attribute__((vector_size(2 * GROUP)));
+typedef int32_t Wide __attribute__((vector_size(4 * GROUP)));
+
+/* These move `count` ids, at most a GROUP. Where that is a constant, each is a few vector instructions. */
+static inline void narrow(char *to, const int32_t *ids, size_t count) {
+    Wide wide = {0};
+    memcpy(&wide, ids, 4 * count);
+    const Narrow packed = __builtin_convertvector(wide, Narrow);
+    memcpy(to, &packed, 2 * count);
+}
+
+static inline void widen(int32_t *ids, const char *from, size_t count) {
+    Narrow packed = {0};
+    memcpy(&packed, from, 2 * count);
+    const Wide wide = __builtin_convertvector(packed, Wide);
+    memcpy(ids, &wide, 4 * count);
+}
+
 void ids_pack(void *to, const int32_t *ids, int64_t count, const Vocab *vocab) {
-    bool wide = vocab_id_size(vocab) == sizeof *ids;
-    if (wide && count) memcpy(to, ids, (size_t)count * sizeof *ids);
-    for (int64_t i = 0; !wide && i < count; i++) memcpy((char *)to + 2 * i, &(uint16_t){(uint16_t)ids[i]}, 2);
+    int64_t at = 0;
+    if (vocab_id_size(vocab) == sizeof *ids && count) memcpy(to, ids, (size_t)(at = count) * sizeof *ids);
+    for (; at + GROUP <= count; at += GROUP) narrow((char *)to + 2 * at, ids + at, GROUP);
+    for (; at < count; at++) narrow((char *)to + 2 * at, ids + at, 1);
 }
 
 bool ids_unpack(int32_t *ids, const void *from, int64_t count, const Vocab *vocab, Error *err) {
-    bool wide = vocab_id_size(vocab) == sizeof *ids;
-    if (wide && count) memcpy(ids, from, (size_t)count * sizeof *ids);
-    for (int64_t i = 0; !wide && i < count; i++) {
-        uint16_t id;
-        memcpy(&id, (const char *)from + 2 * i, sizeof id);
-        ids[i] = id;
+    int64_t at = 0;
+    if (vocab_id_size(vocab) == sizeof *ids && count) memcpy(ids, from, (size_t)(at = count) * sizeof *ids);
+    for (; at + GROUP <= count; at += GROUP) widen(ids + at, (const char *)from + 2 * at, GROUP);
+    for (; at < count; at++) widen(ids + at, (const char *)from + 2 * at, 1);
+    for (at = 0; at < count; at++) {
+        if ((uint32_t)ids[at] < (uint32_t)vocab->size) continue;
+        return fail(err, "id %u is outside the vocabulary, whose ids run from 0 to %d", (uint32_t)ids[at],
+                    vocab->size - 1);
     }
-    uint32_t largest = 0;
-    for (int64_t i = 0; i < count; i++) largest = (uint32_t)ids[i] > largest ? (uint32_t)ids[i] : largest;
-    return largest < (uint32_t)vocab->size ||
-           fail(err, "id %u is outside the vocabulary, whose ids run from 0 to %d", largest, vocab->size - 1);
+    return true;
 }

@@ -105,7 +105,7 @@ static bool from_json(Manifest *manifest, const Json *json, Error *err) {
 static bool explain_missing(const char *folder, Error *err) {
     if (path_is_folder(folder)) {
         return fail(
-            err, "%s has no %s, so it is not a folder that shard wrote; make one with: tokenize CORPUS | shard -o DIR",
+            err, "%s has no %s, so it is not a whole folder of shards; make one with: tokenize CORPUS | shard -o DIR",
             folder, MANIFEST_NAME);
     }
     const char *kind;

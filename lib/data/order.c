@@ -2,13 +2,32 @@
 
 #include "base/random.h"
 
-int64_t order_rows_per_pass(const RowOrder *order) { return (order->tokens - 1) / order->length; }
+#include <math.h>
 
-Window order_window(const RowOrder *order, int64_t step, int64_t row) {
-    int64_t rows = order_rows_per_pass(order), taken = step * order->rows_per_step + row, index = taken % rows;
+int64_t order_rows_per_pass(const RowOrder *order, int source) {
+    return (order->mix.portions[source].tokens.count - 1) / order->length;
+}
+
+/* Of the first n rows, the first source has its share, rounded; the others divide the rest in the same way. Turns
+   `taken`, a count of earlier rows, into that of the chosen source's. */
+static int choose_source(const Mix *mix, int64_t *taken) {
+    double left = 1;
+    for (int source = 0; source < mix->count - 1; left -= mix->portions[source++].share) {
+        const double share = fmin(1, mix->portions[source].share / left);
+        const int64_t before = llround((double)*taken * share);
+        if (llround((double)(*taken + 1) * share) > before) return *taken = before, source;
+        *taken -= before;
+    }
+    return mix->count - 1;
+}
+
+Window order_window(const RowOrder *order, int64_t step, int64_t row, int *source) {
+    int64_t taken = step * order->rows_per_step + row;
+    *source = choose_source(&order->mix, &taken);
+    int64_t rows = order_rows_per_pass(order, *source), index = taken % rows;
     if (order->shuffle) {
-        uint64_t pass_key = random_bits(random_bits(order->seed, RANDOM_ROW_ORDER), (uint64_t)(taken / rows));
-        index = random_permute(pass_key, index, rows);
+        uint64_t source_key = random_bits(order->seed, RANDOM_ROW_ORDER) + (uint64_t)*source;
+        index = random_permute(random_bits(source_key, (uint64_t)(taken / rows)), index, rows);
     }
     return (Window){.first = index * order->length, .count = order->length};
 }

@@ -5,13 +5,14 @@
 #include "data/ids.h"
 #include "data/shard_file.h"
 #include "data/shards.h"
+#include "data/shuffle.h"
 #include "data/staging.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { FLUSH_BYTES = 1 << 20, COPY_TOKENS = 1 << 14 };
+enum { FLUSH_BYTES = 1 << 20, COPY_TOKENS = 1 << 14, SHUFFLE_MEMORY = 64 << 20 };
 
 /* The shard that a split is filling; it is not in the manifest yet. */
 typedef struct {
@@ -25,6 +26,7 @@ struct ShardWriter {
     Staging staging;
     Shards shards; /* in the staging folder */
     OpenSplit open[SPLIT_COUNT];
+    Shuffler *shuffler; /* if set, training documents wait there until the commit */
     Split input_split, document_split;
     bool in_document;
     int64_t tokens;
@@ -38,11 +40,13 @@ ShardWriter *shard_writer_open(const char *folder, const Vocab *vocab, const Sha
     writer->progress = progress_start(30);
     for (Split split = 0; split < SPLIT_COUNT; split++) writer->open[split].file = FILE_CLOSED;
     if (!staging_open(&writer->staging, folder, layout->replace, err) ||
-        !vocab_copy(&writer->shards.manifest.vocab, vocab, err)) {
+        !vocab_copy(&writer->shards.manifest.vocab, vocab, err) ||
+        (layout->shuffle && !(writer->shuffler = shuffler_new(writer->staging.work.text, &writer->shards.manifest.vocab,
+                                                              (uint64_t)layout->seed, SHUFFLE_MEMORY, err)))) {
         shard_writer_close(writer);
         return NULL;
     }
-    writer->shards.folder = writer->staging.work;
+    writer->shards.folder = writer->staging.work.text;
     return writer;
 }
 
@@ -90,6 +94,13 @@ static bool append(ShardWriter *writer, Split split, const int32_t *ids, int64_t
     return true;
 }
 
+/* Not for every record: the label costs more than a short document does. */
+static void show_progress(ShardWriter *writer, int64_t tokens, const char *what) {
+    enum { EVERY = 1 << 18 };
+    if ((writer->tokens += tokens) % EVERY < tokens)
+        progress_update(&writer->progress, -1, "%s %s", label_counted(writer->tokens, "token").text, what);
+}
+
 static bool put_record(void *context, const Record *record, Error *err) {
     ShardWriter *writer = context;
     Manifest *manifest = &writer->shards.manifest;
@@ -99,9 +110,16 @@ static bool put_record(void *context, const Record *record, Error *err) {
         if (!append(writer, writer->document_split, &manifest->vocab.end_of_text, 1, err)) return false;
     }
     writer->in_document = !record->last;
-    writer->tokens += record->count;
-    progress_update(&writer->progress, -1, "%s", label_counted(writer->tokens, "token").text);
+    show_progress(writer, record->count, "written");
     return append(writer, writer->document_split, record->ids, record->count, err);
+}
+
+static bool take_record(void *context, const Record *record, Error *err) {
+    ShardWriter *writer = context;
+    if (!writer->shuffler || record->validation || writer->input_split == SPLIT_VAL)
+        return put_record(writer, record, err);
+    show_progress(writer, record->count, "to shuffle");
+    return shuffler_put(writer->shuffler, record, err);
 }
 
 bool shard_writer_drain(ShardWriter *writer, StreamReader *in, Split split, Error *err) {
@@ -111,7 +129,7 @@ bool shard_writer_drain(ShardWriter *writer, StreamReader *in, Split split, Erro
                     vocab_label(theirs).text);
     }
     writer->input_split = split;
-    return stream_reader_drain(in, put_record, writer, err);
+    return stream_reader_drain(in, take_record, writer, err);
 }
 
 /* Drops the training tokens from `cut` on. */
@@ -142,7 +160,9 @@ static bool hold_out(ShardWriter *writer, Error *err) {
 
 const Manifest *shard_writer_commit(ShardWriter *writer, Error *err) {
     const Manifest *manifest = &writer->shards.manifest;
-    bool ok = finish_shard(writer, SPLIT_TRAIN, err) && finish_shard(writer, SPLIT_VAL, err) &&
+    writer->input_split = SPLIT_TRAIN, writer->tokens = 0;
+    bool ok = (!writer->shuffler || shuffler_drain(writer->shuffler, put_record, writer, err)) &&
+              finish_shard(writer, SPLIT_TRAIN, err) && finish_shard(writer, SPLIT_VAL, err) &&
               (manifest->splits[SPLIT_TRAIN].tokens || fail(err, "the input holds no documents to train on")) &&
               (manifest->splits[SPLIT_VAL].tokens || hold_out(writer, err)) &&
               manifest_save(manifest, writer->staging.work.text, err) && staging_commit(&writer->staging, err);
@@ -156,6 +176,7 @@ void shard_writer_close(ShardWriter *writer) {
         buffer_free(&writer->open[split].unwritten);
     }
     staging_close(&writer->staging);
-    shards_close(&writer->shards);
+    manifest_free(&writer->shards.manifest);
+    shuffler_free(writer->shuffler);
     free(writer);
 }

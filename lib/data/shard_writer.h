@@ -8,7 +8,8 @@
 typedef struct {
     int64_t shard_tokens;
     Holdout holdout; /* applies when the input brings no validation documents of its own */
-    bool replace;
+    bool replace, shuffle;
+    int64_t seed;
 } ShardLayout;
 
 typedef struct ShardWriter ShardWriter;

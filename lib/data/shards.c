@@ -1,14 +1,20 @@
 #include "data/shards.h"
 
 #include "base/arith.h"
+#include "data/foreign.h"
 #include "data/shard_file.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 static ShardFile file_of(const Shards *shards, Split split, int64_t index) {
-    return (ShardFile){shards->folder.text, split, index, &shards->manifest.vocab};
+    return (ShardFile){shards->folder, split, index, &shards->manifest.vocab};
 }
 
 bool shards_open(Shards *shards, const char *folder, Error *err) {
-    *shards = (Shards){.folder = path_of("%s", folder)};
+    *shards = (Shards){.folder = strdup(folder)};
+    if (!shards->folder) return fail(err, "out of memory");
+    if (foreign_is_folder(folder)) return foreign_open(shards, err);
     bool ok = manifest_load(&shards->manifest, folder, err);
     for (Split split = 0; split < SPLIT_COUNT; split++) {
         const SplitList *list = &shards->manifest.splits[split];
@@ -27,7 +33,10 @@ static bool read_split(const Tokens *tokens, int64_t first, int64_t count, int32
         const ShardEntry *entry = &list->shards[i];
         int64_t taken = max64(0, min64(count, entry->tokens - first));
         ShardFile file = file_of(shards, (Split)tokens->part, i);
-        if (taken && !shard_file_read(&file, entry, first, taken, ids, err)) return false;
+        const ForeignShard *foreign = (const ForeignShard *)shards->foreign[tokens->part].data;
+        if (taken && !(foreign ? foreign_read(shards, &foreign[i], first, taken, ids, err)
+                               : shard_file_read(&file, entry, first, taken, ids, err)))
+            return false;
         first = max64(0, first - entry->tokens);
         ids += taken;
         count -= taken;
@@ -39,4 +48,8 @@ Tokens shards_tokens(const Shards *shards, Split split) {
     return (Tokens){shards->manifest.splits[split].tokens, read_split, shards, (int)split};
 }
 
-void shards_close(Shards *shards) { manifest_free(&shards->manifest); }
+void shards_close(Shards *shards) {
+    free(shards->folder);
+    manifest_free(&shards->manifest);
+    for (Split split = 0; split < SPLIT_COUNT; split++) buffer_free(&shards->foreign[split]);
+}

@@ -5,13 +5,19 @@
 #include "data/tokens.h"
 
 typedef struct {
-    Path folder;
-    Manifest manifest;
+    char *folder;
+    Manifest manifest;           /* made up from the files, if they are another trainer's */
+    Buffer foreign[SPLIT_COUNT]; /* then, a ForeignShard for each of its shards */
 } Shards;
 
-/* Checks the manifest and every file's header and size; tokens are checked as they are read. Close it either way. */
+/* Takes a folder that shard wrote, or one of llm.c's or build-nanogpt's.
+   Checks the manifest and every file's header and size; tokens are checked as they are read. Close it either way. */
 bool shards_open(Shards *shards, const char *folder, Error *err);
 
 /* Valid while `shards` is, and of no tokens if the folder lacks that split. */
 Tokens shards_tokens(const Shards *shards, Split split);
+static inline bool shards_have_checksums(const Shards *shards) {
+    return !shards->foreign[SPLIT_TRAIN].size && !shards->foreign[SPLIT_VAL].size;
+}
+
 void shards_close(Shards *shards);

@@ -24,7 +24,8 @@ void stream_writer_close(StreamWriter *writer);
 
 typedef struct StreamReader StreamReader;
 
-/* Reads the files, at least one, in turn. Each holds one stream or several, and all have one tokenizer. */
+/* Reads the files, at least one, in turn. Each may be compressed, and holds one stream or several, and all have one
+ * tokenizer. */
 StreamReader *stream_reader_open(char *const *paths, int count, Error *err);
 const Vocab *stream_reader_vocab(const StreamReader *reader);
 

@@ -1,6 +1,7 @@
 #include "data/stream.h"
 
 #include "base/filekind.h"
+#include "base/source.h"
 #include "data/ids.h"
 #include "data/stream_format.h"
 
@@ -11,7 +12,7 @@
 struct StreamReader {
     char *const *paths; /* not yet opened */
     int paths_left;
-    File file;
+    Source *source; /* NULL after the last stream */
     int64_t offset;
     Vocab vocab;
     Buffer frame, ids;
@@ -21,18 +22,18 @@ struct StreamReader {
 };
 
 static bool damaged(const StreamReader *reader, const char *how, Error *err) {
-    return fail_damage(err, "%s is damaged before byte %s: %s; make the stream again", reader->file.name.text,
+    return fail_damage(err, "%s is damaged before byte %s: %s; make the stream again", reader->source->name.text,
                        label_count(reader->offset).text, how);
 }
 
 static bool cut_short(const StreamReader *reader, Error *err) {
     return fail_damage(
         err, "%s ended after %s without its end marker; the stage before this one failed, or the file was cut short",
-        reader->file.name.text, label_counted(reader->seen.tokens, "token").text);
+        reader->source->name.text, label_counted(reader->seen.tokens, "token").text);
 }
 
 static bool read_exactly(StreamReader *reader, void *data, size_t size, Error *err) {
-    int64_t got = file_read(&reader->file, data, size, err);
+    int64_t got = source_read(reader->source, data, size, err);
     reader->offset += got;
     return got >= 0 && ((size_t)got == size || cut_short(reader, err));
 }
@@ -65,39 +66,39 @@ static bool take_header(StreamReader *reader, const Json *header, Error *err) {
     return ok;
 }
 
-static bool not_a_stream(const StreamReader *reader, const char *start, size_t size, Error *err) {
+static bool not_a_stream(const StreamReader *reader, Span start, Error *err) {
     if (reader->offset) return damaged(reader, "what follows an end marker is no token stream", err);
-    char head[FILE_KIND_BYTES];
-    File file = reader->file;
-    memcpy(head, start, size);
-    int64_t more = file_read(&file, head + size, sizeof head - size, err);
-    const char *kind = file_kind(head, size + (size_t)(more > 0 ? more : 0));
-    return fail(err, "%s is %s", file.name.text,
-                !size  ? "empty, not a token stream; the stage before this one may have failed"
-                : kind ? kind
-                       : "not a token stream; text goes through tokenize first");
+    const char *kind = file_kind(start.start, start.size);
+    return fail(err, "%s is %s", reader->source->name.text,
+                !start.size ? "empty, not a token stream; the stage before this one may have failed"
+                : kind      ? kind
+                            : "not a token stream; text goes through tokenize first");
 }
 
 static bool open_next_file(StreamReader *reader, Error *err) {
-    file_close(&reader->file);
+    source_close(reader->source);
     reader->offset = 0;
     reader->paths_left--;
-    if (!file_open_input(&reader->file, *reader->paths++, err)) return false;
-    return !isatty(reader->file.fd) ||
-           fail_usage(err, "expected a token stream: pipe tokenize into this, or name a file");
+    reader->source = source_open(*reader->paths++, err);
+    if (reader->source && isatty(reader->source->file.fd))
+        return fail_usage(err, "expected a token stream: pipe tokenize into this, or name a file");
+    return reader->source && source_decompress(&reader->source, err);
 }
 
-/* Moves to the next stream, in this file or the next. At the end of the last, the file is left closed. */
+/* Moves to the next stream, in this file or the next. */
 static bool start_stream(StreamReader *reader, Error *err) {
-    char magic[STREAM_MAGIC_SIZE];
-    int64_t got = reader->file.fd < 0 ? 0 : file_read(&reader->file, magic, sizeof magic, err);
-    if (!got && !reader->paths_left) return file_close(&reader->file), true;
-    if (!got) got = open_next_file(reader, err) ? file_read(&reader->file, magic, sizeof magic, err) : -1;
-    if (got < 0) return false;
+    Span start = {0};
+    if (reader->source && !source_peek(reader->source, FILE_KIND_BYTES, &start, err)) return false;
+    if (!start.size && !reader->paths_left) return source_close(reader->source), reader->source = NULL, true;
+    if (!start.size && !(open_next_file(reader, err) && source_peek(reader->source, FILE_KIND_BYTES, &start, err)))
+        return false;
     reader->seen = (StreamTotals){0};
     reader->chain = 0;
-    if (!got || memcmp(magic, STREAM_MAGIC, (size_t)got) != 0) return not_a_stream(reader, magic, (size_t)got, err);
-    reader->offset += got;
+    if (!start.size ||
+        memcmp(start.start, STREAM_MAGIC, start.size < STREAM_MAGIC_SIZE ? start.size : STREAM_MAGIC_SIZE) != 0)
+        return not_a_stream(reader, start, err);
+    char magic[STREAM_MAGIC_SIZE];
+    if (!read_exactly(reader, magic, sizeof magic, err)) return false;
 
     uint32_t type;
     if (!read_frame(reader, &type, err)) return false;
@@ -105,13 +106,13 @@ static bool start_stream(StreamReader *reader, Error *err) {
     Json *header = json_parse(reader->frame.data, reader->frame.size, err);
     bool ok = header && take_header(reader, header, err);
     json_free(header);
-    return ok || fail_at(err, "%s: ", reader->file.name.text);
+    return ok || fail_at(err, "%s: ", reader->source->name.text);
 }
 
 StreamReader *stream_reader_open(char *const *paths, int count, Error *err) {
     StreamReader *reader = memory_new(1, sizeof *reader, err);
     if (!reader) return NULL;
-    *reader = (StreamReader){.paths = paths, .paths_left = count, .file = FILE_CLOSED};
+    *reader = (StreamReader){.paths = paths, .paths_left = count};
     if (start_stream(reader, err)) return reader;
     stream_reader_close(reader);
     return NULL;
@@ -126,13 +127,13 @@ static bool deliver_records(StreamReader *reader, RecordSink *sink, void *contex
         memcpy(&head, at, sizeof head);
         at += sizeof head;
         if (head.kind != RECORD_DOCUMENT || head.flags & ~(RECORD_CONTINUES | RECORD_VALIDATION)) {
-            return fail(err, "%s holds a kind of record that only a newer lmpipe knows", reader->file.name.text);
+            return fail(err, "%s holds a kind of record that only a newer lmpipe knows", reader->source->name.text);
         }
         int64_t size = (int64_t)head.count * vocab_id_size(&reader->vocab);
         if (size > end - at) return damaged(reader, "a record is cut short", err);
         if (!buffer_reserve(&reader->ids, head.count * sizeof(int32_t), err)) return false;
         if (!ids_unpack((int32_t *)reader->ids.data, at, head.count, &reader->vocab, err)) {
-            return fail_at(err, "%s, document %s: ", reader->file.name.text,
+            return fail_at(err, "%s, document %s: ", reader->source->name.text,
                            label_count(reader->seen.documents + 1).text);
         }
         at += size;
@@ -155,7 +156,7 @@ static bool end_stream(StreamReader *reader, Error *err) {
 
 bool stream_reader_drain(StreamReader *reader, RecordSink *sink, void *context, Error *err) {
     bool ok = true;
-    for (uint32_t type; ok && reader->file.fd >= 0;) {
+    for (uint32_t type; ok && reader->source;) {
         ok = read_frame(reader, &type, err) &&
              (type == FRAME_RECORDS ? deliver_records(reader, sink, context, err)
               : type == FRAME_END   ? end_stream(reader, err)
@@ -166,7 +167,7 @@ bool stream_reader_drain(StreamReader *reader, RecordSink *sink, void *context, 
 
 void stream_reader_close(StreamReader *reader) {
     if (!reader) return;
-    file_close(&reader->file);
+    source_close(reader->source);
     vocab_free(&reader->vocab);
     buffer_free(&reader->frame);
     buffer_free(&reader->ids);

@@ -16,3 +16,20 @@ struct Tokens {
 
 /* Ids that the caller keeps in memory. */
 Tokens tokens_in_memory(const int32_t *ids, int64_t count);
+
+/* One source of a mix. The shares of a mix add up to 1. */
+typedef struct {
+    Tokens tokens;
+    double share;
+} Portion;
+
+enum { MAX_PORTIONS = 64 };
+
+typedef struct {
+    Portion portions[MAX_PORTIONS];
+    int count;
+} Mix;
+
+static inline Mix mix_of(Tokens tokens) { return (Mix){{{tokens, 1}}, 1}; }
+
+int64_t mix_tokens(const Mix *mix);

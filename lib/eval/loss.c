@@ -6,8 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-bool loss_score(Model *model, const Tokens *tokens, LossWindows windows, Progress *progress, LossScore *score,
-                Error *err) {
+static bool score_tokens(Model *model, const Tokens *tokens, LossWindows windows, Progress *progress, LossScore *score,
+                         Error *err) {
     const int64_t targets = min64(tokens->count - 1, windows.limit), length = min64(windows.length, targets);
     Batch batch;
     float *losses = memory_new((size_t)model->use.tokens, sizeof *losses, err);
@@ -27,8 +27,30 @@ bool loss_score(Model *model, const Tokens *tokens, LossWindows windows, Progres
         if (progress) progress_update(progress, (double)scored / (double)targets, "loss %.4f", sum / (double)scored);
     }
     double mean = sum / (double)targets, variance = fmax(0, squares / (double)targets - mean * mean);
-    *score = (LossScore){targets, mean, sqrt(variance / (double)max64(1, targets - 1))};
+    *score = (LossScore){targets, mean, sqrt(variance / (double)max64(1, targets - 1)), {0}};
     batch_free(&batch);
     free(losses);
     return ok;
+}
+
+bool loss_score(Model *model, const Mix *mix, LossWindows windows, Progress *progress, LossScore *score, Error *err) {
+    double scored = 0;
+    for (int i = 0; i < mix->count; i++) scored += mix->portions[i].tokens.count < 2 ? 0 : mix->portions[i].share;
+    *score = (LossScore){0};
+    for (int i = 0; i < mix->count; i++) {
+        const Tokens *tokens = &mix->portions[i].tokens;
+        score->means[i] = NAN;
+        if (tokens->count < 2) continue;
+        const double share = mix->portions[i].share / scored, limit = round((double)windows.limit * share);
+        LossScore own;
+        if (!score_tokens(
+                model, tokens,
+                (LossWindows){windows.length, windows.stride, (int64_t)fmax(1, fmin(limit, (double)tokens->count))},
+                progress, &own, err))
+            return false;
+        score->targets += own.targets;
+        score->mean += share * (score->means[i] = own.mean);
+        score->standard_error = hypot(score->standard_error, share * own.standard_error);
+    }
+    return true;
 }

@@ -13,8 +13,9 @@ typedef struct {
 typedef struct {
     int64_t targets;
     double mean, standard_error;
+    double means[MAX_PORTIONS]; /* of each source; NaN for one that is left out */
 } LossScore;
 
-/* `tokens` holds at least two. `progress` may be NULL. */
-bool loss_score(Model *model, const Tokens *tokens, LossWindows windows, Progress *progress, LossScore *score,
-                Error *err);
+/* Each source gets its share of the limit, and of the mean. One of fewer than two tokens is left out; `targets` is 0 if
+   all are. `progress` may be NULL. */
+bool loss_score(Model *model, const Mix *mix, LossWindows windows, Progress *progress, LossScore *score, Error *err);

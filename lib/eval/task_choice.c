@@ -31,8 +31,7 @@ static int64_t longest_window(const ChoiceItem *item, int64_t context) {
 
 static void print_item(int64_t index, const ChoiceItem *item, const double *sums, int64_t best, int64_t best_norm) {
     Json *json = json_object_new_object(), *losses = json_object_new_array();
-    for (int64_t i = 0; i < item->count; i++)
-        json_object_array_add(losses, json_object_new_double_s(sums[i], label_real(sums[i]).text));
+    for (int64_t i = 0; i < item->count; i++) json_object_array_add(losses, json_new_real(sums[i]));
     json_put_int(json, "item", index);
     json_put_int(json, "gold", item->gold);
     json_put_int(json, "choice", best);

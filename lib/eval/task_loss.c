@@ -2,7 +2,8 @@
 #include "base/arith.h"
 #include "base/checksum.h"
 #include "base/filekind.h"
-#include "data/shards.h"
+#include "base/source.h"
+#include "data/dataset.h"
 #include "data/stream.h"
 #include "eval/loss.h"
 #include "eval/task.h"
@@ -14,12 +15,12 @@
 
 /* A stream or a text is gathered in memory, laid out as shard would lay it out. */
 typedef struct {
-    Shards shards;
+    Dataset dataset;
     Ids ids;
     int32_t end_of_text;
     int64_t wanted;
     bool in_document;
-    Tokens tokens;
+    Mix mix;
     uint64_t checksum;
 } LossData;
 
@@ -45,7 +46,8 @@ static bool read_stream(LossData *data, const ModelFile *file, char *path, Error
 }
 
 static bool read_text(LossData *data, const ModelFile *file, char *path, Error *err) {
-    CorpusJob job = {.tokenizer = tokenizer_new(&file->vocab, err), .sink = gather, .context = data};
+    CorpusJob job = {
+        .vocab = &file->vocab, .tokenizer = tokenizer_new(&file->vocab, err), .sink = gather, .context = data};
     data->end_of_text = file->vocab.end_of_text;
     bool ok = job.tokenizer ? corpus_tokenize(&job, &path, 1, &(CorpusCounts){0}, err)
                             : fail_at(err, "%s: ", file->path.text);
@@ -53,38 +55,56 @@ static bool read_text(LossData *data, const ModelFile *file, char *path, Error *
     return ok;
 }
 
-static bool read_shards(LossData *data, const ModelFile *file, const char *folder, Error *err) {
-    if (!shards_open(&data->shards, folder, err) ||
-        !model_file_accepts(file, &data->shards.manifest.vocab, folder, err))
+static bool read_shards(LossData *data, const ModelFile *file, const char *const *names, int count, Error *err) {
+    if (!dataset_open(&data->dataset, names, count, err) ||
+        !model_file_accepts(file, dataset_vocab(&data->dataset), names[0], err))
         return false;
-    bool has_validation = data->shards.manifest.splits[SPLIT_VAL].tokens > 0;
-    if (!has_validation) warning("%s has no validation split, so this scores its training split", folder);
-    data->tokens = shards_tokens(&data->shards, has_validation ? SPLIT_VAL : SPLIT_TRAIN);
-    data->checksum = manifest_digest(&data->shards.manifest);
+    data->mix = dataset_mix(&data->dataset, SPLIT_VAL);
+    if (!mix_tokens(&data->mix)) {
+        warning("%s has no validation split, so this scores its training split", names[0]);
+        data->mix = dataset_mix(&data->dataset, SPLIT_TRAIN);
+    }
+    data->checksum = data->dataset.digest;
     return true;
 }
 
-static bool read_data(LossData *data, const ModelFile *file, Path path, Error *err) {
-    if (path_is_folder(path.text)) return read_shards(data, file, path.text, err);
-    /* A pipe cannot be looked at and then read again, so it is taken to be a stream, as between the other tools. */
+/* A pipe cannot be looked at and then read again, so it is taken to be a stream, as between the other tools. */
+static bool is_stream(const char *path, bool *stream, Error *err) {
     struct stat status;
-    const char *kind = NULL;
-    bool piped = strcmp(path.text, "-") == 0 || (stat(path.text, &status) == 0 && !S_ISREG(status.st_mode));
-    if (!piped && !file_kind_at(path.text, &kind, err)) return false;
-    bool stream = piped || kind == file_kind(STREAM_MAGIC, STREAM_MAGIC_SIZE);
-    if (!(stream ? read_stream : read_text)(data, file, path.text, err)) return false;
-    data->tokens = tokens_in_memory(ids_data(&data->ids), ids_count(&data->ids));
+    *stream = strcmp(path, "-") == 0 || (stat(path, &status) == 0 && !S_ISREG(status.st_mode));
+    if (*stream) return true;
+    Span start;
+    Source *source = source_open(path, err);
+    const bool ok = source && source_decompress(&source, err) && source_peek(source, STREAM_MAGIC_SIZE, &start, err);
+    *stream = ok && span_has(start, 0, STREAM_MAGIC);
+    source_close(source);
+    return ok;
+}
+
+static bool read_data(LossData *data, const ModelFile *file, Path path, Error *err) {
+    if (path_is_folder(path.text)) return read_shards(data, file, (const char *[]){path.text}, 1, err);
+    bool stream;
+    if (!is_stream(path.text, &stream, err) || !(stream ? read_stream : read_text)(data, file, path.text, err))
+        return false;
+    data->mix = mix_of(tokens_in_memory(ids_data(&data->ids), ids_count(&data->ids)));
     data->checksum = checksum(data->ids.bytes.data, data->ids.bytes.size, 0);
     return true;
 }
 
 /* Without --data: the shards that a checkpoint was trained on. */
-static const char *data_path(const TaskJob *job, Error *err) {
-    if (job->options->data) return job->options->data;
-    const Json *list = json_get(job->file->training, "shards", json_type_array);
-    const char *trained_on = list ? json_object_get_string(json_object_array_get_idx(list, 0)) : NULL;
-    if (trained_on && path_is_folder(trained_on)) return trained_on;
-    return fail_usage(err, "the loss task needs --data: a folder of shards, a token stream or a text file"), NULL;
+static bool read_own_shards(LossData *data, const ModelFile *file, const char **first, Error *err) {
+    const Json *list = json_get(file->training, "shards", json_type_array);
+    const char *names[MAX_PORTIONS];
+    int count = 0;
+    while (list && count < MAX_PORTIONS &&
+           (names[count] = json_object_get_string(json_object_array_get_idx(list, (size_t)count))))
+        count++;
+    if (!count) return fail_usage(err, "the loss task needs --data: a folder of shards, a token stream or a text file");
+    *first = names[0];
+    return (read_shards(data, file, names, count, err) &&
+            (data->checksum == file->data_digest ||
+             fail(err, "%s no longer holds the data that this model was trained on", names[0]))) ||
+           fail_more(err, "; name the data to score with --data");
 }
 
 static bool score_data(const TaskJob *job, const LossData *data, Json *result, Error *err) {
@@ -93,14 +113,14 @@ static bool score_data(const TaskJob *job, const LossData *data, Json *result, E
         return fail_usage(err, "--stride must be at most the model's context, %lld", (long long)context);
     ModelUse use = {
         MODEL_SCORES,
-        min64(max64(context, job->device->pass_tokens), round_up(data->tokens.count, context) * (context / stride)),
+        min64(max64(context, job->device->pass_tokens), round_up(mix_tokens(&data->mix), context) * (context / stride)),
         context};
     LoadedModel loaded;
     LossScore score;
     Progress progress = progress_start(30);
-    bool ok = loaded_model_new(&loaded, job->file, use, job->device, err) &&
-              loss_score(loaded.model, &data->tokens, (LossWindows){context, stride, data->wanted - 1}, &progress,
-                         &score, err);
+    bool ok =
+        loaded_model_new(&loaded, job->file, use, job->device, err) &&
+        loss_score(loaded.model, &data->mix, (LossWindows){context, stride, data->wanted - 1}, &progress, &score, err);
     loaded_model_free(&loaded);
     if (!ok) return false;
     json_put_int(result, "items", score.targets);
@@ -112,19 +132,17 @@ static bool score_data(const TaskJob *job, const LossData *data, Json *result, E
 }
 
 static bool run(const TaskJob *job, Json *result, Error *err) {
-    const char *path = data_path(job, err);
+    const char *path = job->options->data;
     LossData data = {.wanted = job->options->limit ? job->options->limit + 1 : INT64_MAX};
-    bool ok = path && read_data(&data, job->file, path_of("%s", path), err) &&
-              (data.tokens.count >= 2 || fail(err, "%s holds no text to score", path));
-    if (ok && !job->options->data && data.checksum != job->file->data_digest) {
-        ok = fail(err, "%s no longer holds the data that this model was trained on; name the data with --data", path);
-    }
+    bool ok = (path ? read_data(&data, job->file, path_of("%s", path), err)
+                    : read_own_shards(&data, job->file, &path, err)) &&
+              (mix_tokens(&data.mix) >= 2 || fail(err, "%s holds no text to score", path));
     if (ok) {
         json_put_text(result, "data", path);
         json_put_hex(result, "data_checksum", data.checksum);
     }
     ok = ok && score_data(job, &data, result, err);
-    shards_close(&data.shards);
+    dataset_close(&data.dataset);
     ids_free(&data.ids);
     return ok;
 }

@@ -1,25 +1,10 @@
-#include "text/bpe.h"
+#include "text/bpe_table.h"
 
+#define XXH_INLINE_ALL /* building the table is most of a tool's start-up */
 #include "base/checksum.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
-
-enum { NO_ID = -1, SPELLED_CODES = 256 + 68, TOKEN_MAX_BYTES = 4096 };
-
-/* Two open-addressed tables of `mask` + 1 slots. An earlier merge makes a lower id, so an id is also its rank. */
-struct Bpe {
-    Buffer bytes;
-    uint32_t *ends; /* where each id's bytes end */
-    int32_t count, byte_ids[256];
-    int16_t spelled_bytes[SPELLED_CODES]; /* the byte that a character of merges.txt stands for, or -1 */
-    size_t mask;
-    int32_t *by_bytes; /* id + 1, or 0 in an empty slot */
-    struct Merge {
-        int32_t left, right, id; /* id is 0 in an empty slot */
-    } * by_pair;
-};
 
 Span bpe_bytes(const Bpe *bpe, int32_t id) {
     uint32_t start = id ? bpe->ends[id - 1] : 0;
@@ -35,18 +20,13 @@ static int32_t *bytes_slot(const Bpe *bpe, Span bytes) {
     }
 }
 
-static inline struct Merge *pair_slot(const Bpe *bpe, int32_t left, int32_t right) {
-    for (size_t at = ((uint64_t)left << 24 | (uint64_t)right) * 0x9e3779b97f4a7c15 >> 36;; at++) {
-        struct Merge *slot = &bpe->by_pair[at & bpe->mask];
-        if (!slot->id || (slot->left == left && slot->right == right)) return slot;
-    }
-}
-
 static bool add_token(Bpe *bpe, Span bytes, Error *err) {
     if (!buffer_append(&bpe->bytes, bytes.start, bytes.size, err)) return false;
     bpe->ends[bpe->count++] = (uint32_t)bpe->bytes.size;
     int32_t *slot = bytes_slot(bpe, bytes);
     if (!*slot) *slot = bpe->count;
+    bpe->made_by[bpe->count - 1] = *slot - 1;
+    bpe->has_repeats |= *slot != bpe->count;
     return true;
 }
 
@@ -70,12 +50,13 @@ int32_t bpe_find_spelled(const Bpe *bpe, Span spelled) {
     char bytes[TOKEN_MAX_BYTES];
     size_t size = 0;
     for (size_t at = 0; at < spelled.size; size++) {
-        int32_t code;
-        utf8proc_ssize_t length =
-            utf8proc_iterate((const uint8_t *)spelled.start + at, (utf8proc_ssize_t)(spelled.size - at), &code);
-        if (length < 1 || code >= SPELLED_CODES || bpe->spelled_bytes[code] < 0 || size == sizeof bytes) return NO_ID;
+        unsigned code = (uint8_t)spelled.start[at++];
+        if (code >= 0x80) { /* every spelling is one or two bytes of UTF-8 */
+            if (code < 0xc2 || at == spelled.size || (spelled.start[at] & 0xc0) != 0x80) return NO_ID;
+            code = (code - 0xc0) << 6 | (spelled.start[at++] & 0x3f);
+        }
+        if (code >= SPELLED_CODES || bpe->spelled_bytes[code] < 0 || size == sizeof bytes) return NO_ID;
         bytes[size] = (char)bpe->spelled_bytes[code];
-        at += (size_t)length;
     }
     return size ? *bytes_slot(bpe, (Span){bytes, size}) - 1 : NO_ID;
 }
@@ -88,8 +69,9 @@ static bool add_merge(Bpe *bpe, Span line, Error *err) {
     if (left == NO_ID || right == NO_ID) {
         return fail(err, "merge %d of the table is not two known tokens with a space between them", bpe->count - 255);
     }
-    struct Merge *slot = pair_slot(bpe, left, right);
-    if (!slot->id) *slot = (struct Merge){left, right, bpe->count};
+    uint64_t *slot = pair_slot(bpe, left, right);
+    if (!*slot) *slot = pair_key(left, right) << ID_BITS | (uint64_t)bpe->count;
+    if ((left | right) < 256) bpe->byte_pair_ranks[left][right] = pair_rank(bpe, left, right);
 
     char joined[2 * TOKEN_MAX_BYTES];
     Span a = bpe_bytes(bpe, left), b = bpe_bytes(bpe, right);
@@ -102,93 +84,35 @@ static bool build(Bpe *bpe, const Vocab *vocab, Error *err) {
     if (!merges)
         return fail(err,
                     "these ids come with no tokenizer that lmpipe knows, so they cannot be turned into text or back");
-    size_t slots = 1024;
-    while (slots < 2 * (size_t)vocab->size) slots *= 2;
-    bpe->mask = slots - 1;
+    if (vocab->size > 1 << ID_BITS)
+        return fail(err, "a merge table may make at most %s ids", label_count(1 << ID_BITS).text);
     bpe->ends = memory_new((size_t)vocab->size, sizeof *bpe->ends, err);
-    bpe->by_bytes = memory_new(slots, sizeof *bpe->by_bytes, err);
-    bpe->by_pair = memory_new(slots, sizeof *bpe->by_pair, err);
-    bool ok = bpe->ends && bpe->by_bytes && bpe->by_pair && add_bytes(bpe, err);
+    bpe->by_bytes = memory_new(bpe->mask + 1, sizeof *bpe->by_bytes, err);
+    bpe->made_by = memory_new((size_t)vocab->size, sizeof *bpe->made_by, err);
+    bool ok = bpe->ends && bpe->made_by && bpe->by_bytes && add_bytes(bpe, err);
     Lines lines = lines_of(merges, strlen(merges));
     for (Span line; ok && lines_next(&lines, &line);) ok = add_merge(bpe, line, err);
     return ok && add_token(bpe, (Span){END_OF_TEXT, strlen(END_OF_TEXT)}, err);
 }
 
+static size_t bytes_for(size_t slots) { return sizeof(Bpe) + slots * sizeof(uint64_t); }
+
+/* On huge pages, since merging reads the pairs at random. */
 Bpe *bpe_new(const Vocab *vocab, Error *err) {
-    Bpe *bpe = memory_new(1, sizeof *bpe, err);
+    size_t slots = 1024;
+    while (slots < 2 * (size_t)vocab->size) slots *= 2;
+    Bpe *bpe = pages_new(bytes_for(slots), err);
+    if (bpe) bpe->mask = slots - 1;
     if (bpe && build(bpe, vocab, err)) return bpe;
     bpe_free(bpe);
     return NULL;
-}
-
-/* The word is a linked list of tokens, each at the place of its first byte. A min-heap holds the merges that were
-   possible when they were pushed, as (id << 32 | place): the lowest rank comes first, and the leftmost among equals. */
-typedef struct {
-    const Bpe *bpe;
-    int32_t *ids;
-    uint32_t *next, *previous, size;
-    uint64_t *heap;
-    size_t heap_size;
-} Word;
-
-static int32_t merged_at(const Word *word, uint32_t at) {
-    bool paired = word->ids[at] != NO_ID && word->next[at] < word->size;
-    return paired ? pair_slot(word->bpe, word->ids[at], word->ids[word->next[at]])->id : 0;
-}
-
-static void offer(Word *word, uint32_t at) {
-    uint64_t id = (uint64_t)merged_at(word, at), entry = id << 32 | at;
-    if (!id) return;
-    size_t i = word->heap_size++;
-    for (; i && word->heap[(i - 1) / 2] > entry; i = (i - 1) / 2) word->heap[i] = word->heap[(i - 1) / 2];
-    word->heap[i] = entry;
-}
-
-static uint64_t take_best(Word *word) {
-    uint64_t *heap = word->heap, best = heap[0], moved = heap[--word->heap_size];
-    size_t i = 0;
-    for (size_t child = 1; child < word->heap_size; i = child, child = 2 * i + 1) {
-        child += child + 1 < word->heap_size && heap[child + 1] < heap[child];
-        if (moved <= heap[child]) break;
-        heap[i] = heap[child];
-    }
-    heap[i] = moved;
-    return best;
-}
-
-int64_t bpe_merge(const Bpe *bpe, Span bytes, int32_t *ids, Buffer *scratch, Error *err) {
-    /* Each merge takes one entry and pushes at most two, so the heap stays under twice the size. */
-    if (!buffer_reserve(scratch, bytes.size * 2 * (sizeof(uint64_t) + sizeof(uint32_t)), err)) return -1;
-    Word word = {.bpe = bpe, .ids = ids, .size = (uint32_t)bytes.size, .heap = (uint64_t *)scratch->data};
-    word.next = (uint32_t *)(word.heap + 2 * bytes.size);
-    word.previous = word.next + bytes.size;
-    for (uint32_t at = 0; at < word.size; at++) {
-        ids[at] = bpe->byte_ids[(uint8_t)bytes.start[at]];
-        word.next[at] = at + 1;
-        word.previous[at] = at - 1;
-    }
-    for (uint32_t at = 0; at < word.size; at++) offer(&word, at);
-    while (word.heap_size) {
-        uint64_t entry = take_best(&word);
-        uint32_t at = (uint32_t)entry;
-        if (merged_at(&word, at) != (int32_t)(entry >> 32)) continue; /* one of the pair has since merged elsewhere */
-        ids[at] = (int32_t)(entry >> 32);
-        ids[word.next[at]] = NO_ID;
-        word.next[at] = word.next[word.next[at]];
-        if (word.next[at] < word.size) word.previous[word.next[at]] = at;
-        if (at) offer(&word, word.previous[at]);
-        offer(&word, at);
-    }
-    int64_t count = 0;
-    for (uint32_t at = 0; at < word.size; at = word.next[at]) ids[count++] = ids[at];
-    return count;
 }
 
 void bpe_free(Bpe *bpe) {
     if (!bpe) return;
     buffer_free(&bpe->bytes);
     free(bpe->ends);
+    free(bpe->made_by);
     free(bpe->by_bytes);
-    free(bpe->by_pair);
-    free(bpe);
+    pages_free(bpe, bytes_for(bpe->mask + 1));
 }

@@ -17,7 +17,6 @@ Span bpe_bytes(const Bpe *bpe, int32_t id);
 /* The id of a token as merges.txt and vocab.json spell it, or -1. */
 int32_t bpe_find_spelled(const Bpe *bpe, Span spelled);
 
-/* Writes the ids of a word, at most one per byte, and returns how many, or -1. Time is O(size log size); `scratch`
-   grows to 24 bytes per byte of the longest word. */
-int64_t bpe_merge(const Bpe *bpe, Span word, int32_t *ids, Buffer *scratch, Error *err);
+/* Writes the ids of a word, at most one per byte, and returns how many, or -1. Time is linear in the size. */
+int64_t bpe_merge(const Bpe *bpe, Span word, int32_t *ids, Error *err);
 void bpe_free(Bpe *bpe);

@@ -1,93 +1,119 @@
+/* The work goes in rounds. In each, one task reads a batch of chunks, one hands on the batch from two rounds ago, and
+   the rest encode the batch between them. So decompression, parsing, encoding and writing all overlap. */
 #include "text/corpus.h"
 
-#include <string.h>
-#include <sys/stat.h>
+#include "base/arith.h"
+#include "base/pool.h"
+#include "base/progress.h"
+#include "text/chunk.h"
+
+#include <stdlib.h>
+
+enum { CHUNKS_PER_THREAD = 8, MOST_CHUNKS = 96 };
+enum { READING, ENCODING, WRITING, STAGES };
+
+typedef struct {
+    Chunk chunks[MOST_CHUNKS];
+    int count;
+} Batch;
 
 typedef struct {
     const CorpusJob *job;
     CorpusCounts *counts;
-    Buffer text; /* read but not yet encoded */
-    Ids ids;
-    bool in_document, noted_marker;
-    Progress progress;
-    double total_bytes; /* 0 if unknown */
+    Chunker chunker;
+    int batch_chunks;
+    int64_t round;
+    Batch batches[STAGES];
+
+    /* The writing task's. */
+    bool in_document, has_marker, failed;
+    Error *err, first_bad_line;
 } Corpus;
 
-/* Encodes `text`, all of it if it ends the document, and shortens it to what is left. */
-static bool emit(Corpus *corpus, Span *text, bool last, Error *err) {
-    const CorpusJob *job = corpus->job;
-    if (!corpus->noted_marker && memmem(text->start, text->size, END_OF_TEXT, strlen(END_OF_TEXT))) {
-        note("the text holds %s, which is taken as ordinary text; --separator '%s' ends a document there", END_OF_TEXT,
-             END_OF_TEXT);
-        corpus->noted_marker = true;
-    }
-    ids_resize(&corpus->ids, 0);
-    if (!(last ? tokenizer_encode(job->tokenizer, *text, &corpus->ids, err)
-               : tokenizer_encode_start(job->tokenizer, text, &corpus->ids, err))) {
-        return fail_at(err, "in document %s: ", label_count(corpus->counts->documents + 1).text);
-    }
-    int64_t count = ids_count(&corpus->ids);
-    if (!count && !(last && corpus->in_document)) {
-        corpus->counts->empty_documents += last;
-        return true;
-    }
-    corpus->in_document = !last;
-    corpus->counts->documents += last;
-    corpus->counts->tokens += count;
-    return job->sink(job->context, ids_data(&corpus->ids), count, last, err);
+static Batch *batch_in(Corpus *corpus, int stage) {
+    return &corpus->batches[(corpus->round + STAGES - stage) % STAGES];
 }
 
-static bool drain(Corpus *corpus, bool ended, Error *err) {
-    const char *separator = corpus->job->separator, *end = corpus->text.data + corpus->text.size;
-    size_t width = separator ? strlen(separator) : 0;
-    Span rest = {corpus->text.data, corpus->text.size};
-    for (const char *found; width && (found = memmem(rest.start, rest.size, separator, width));) {
-        if (!emit(corpus, &(Span){rest.start, (size_t)(found - rest.start)}, true, err)) return false;
-        rest = (Span){found + width, (size_t)(end - found) - width};
+/* Nothing overlaps with the first batch, so it is small. */
+static void read_batch(Corpus *corpus, Batch *batch) {
+    const int most = corpus->round ? corpus->batch_chunks : (int)ceil_div(corpus->batch_chunks, 4);
+    batch->count = 0;
+    for (size_t bytes = 0;
+         !corpus->chunker.finished && batch->count < most && bytes < (size_t)(2 * most) * TEXT_PIECE_BYTES;) {
+        chunker_fill(&corpus->chunker, &batch->chunks[batch->count]);
+        bytes += batch->chunks[batch->count++].text.size;
     }
-    if (ended) {
-        corpus->text.size = 0;
-        bool after_separator = width && !rest.size && !corpus->in_document;
-        return after_separator || emit(corpus, &rest, true, err);
+}
+
+static bool write_chunk(Corpus *corpus, const Chunk *chunk, Error *err) {
+    CorpusCounts *counts = corpus->counts;
+    const Stretch *stretches = (const Stretch *)chunk->stretches.data;
+    for (int64_t i = 0, at = 0; i < (int64_t)(chunk->stretches.size / sizeof *stretches); at += stretches[i++].count) {
+        const Stretch stretch = stretches[i];
+        if (!stretch.count && !(stretch.last && corpus->in_document)) {
+            counts->empty_documents += stretch.last;
+            continue;
+        }
+        corpus->in_document = !stretch.last;
+        counts->documents += stretch.last;
+        counts->tokens += stretch.count;
+        if (!corpus->job->sink(corpus->job->context, ids_data(&chunk->ids) + at, stretch.count, stretch.last, err))
+            return false;
     }
-    rest.size -= width < rest.size ? width : rest.size; /* these may be the start of a separator */
-    if (!emit(corpus, &rest, false, err)) return false;
-    buffer_drop_front(&corpus->text, (size_t)(rest.start - corpus->text.data));
+    if (chunk->failed) return *err = chunk->error, false;
+    if (chunk->bad_lines && !counts->bad_lines) corpus->first_bad_line = chunk->error;
+    counts->bad_lines += chunk->bad_lines;
+    corpus->has_marker |= chunk->has_marker;
     return true;
 }
 
-static bool read_file(Corpus *corpus, const char *path, Error *err) {
-    TextReader reader;
-    CorpusCounts *counts = corpus->counts;
-    int64_t before = counts->bytes;
-    bool ok = text_reader_open(&reader, path, corpus->job->rules, err);
-    /* What is left over is scanned again, so wait until it has doubled: one endless word stays linear. */
-    for (size_t wanted = 0; ok && !reader.ended;) {
-        ok = text_reader_next(&reader, &corpus->text, err);
-        if (ok && (reader.ended || corpus->text.size >= wanted || corpus->text.size > WORD_MAX_BYTES)) {
-            ok = drain(corpus, reader.ended, err);
-            wanted = 2 * corpus->text.size;
-        }
-        counts->bytes = before + reader.offset;
-        progress_update(&corpus->progress, corpus->total_bytes ? (double)counts->bytes / corpus->total_bytes : -1,
-                        "%s, %s", label_bytes((double)counts->bytes).text, label_counted(counts->tokens, "token").text);
+static void run_task(void *context, int64_t task, int thread) {
+    Corpus *corpus = context;
+    const CorpusJob *job = corpus->job;
+    if (task == 0) {
+        read_batch(corpus, batch_in(corpus, READING));
+    } else if (task == 1) {
+        const Batch *batch = batch_in(corpus, WRITING);
+        for (int i = 0; !corpus->failed && i < batch->count; i++)
+            corpus->failed = !write_chunk(corpus, &batch->chunks[i], corpus->err);
+    } else {
+        chunk_encode(&batch_in(corpus, ENCODING)->chunks[task - 2], job->tokenizer, job->vocab, &job->rules);
     }
-    text_reader_close(&reader);
-    return ok;
+}
+
+static bool run_rounds(Corpus *corpus, Pool *pool) {
+    CorpusCounts *counts = corpus->counts;
+    Progress progress = progress_start(30);
+    corpus->batch_chunks =
+        pool_threads(pool) == 1 ? 1 : (int)min64(MOST_CHUNKS, (int64_t)CHUNKS_PER_THREAD * pool_threads(pool));
+    do {
+        const bool had_marker = corpus->has_marker, had_bad_line = counts->bad_lines;
+        pool_run(pool, 2 + batch_in(corpus, ENCODING)->count, run_task, corpus);
+        corpus->round++;
+        if (corpus->job->tokenizer) tokenizer_refresh(corpus->job->tokenizer);
+        if (corpus->has_marker && !had_marker)
+            note("the text holds %s, which is taken as ordinary text; --special makes it end a document", END_OF_TEXT);
+        if (counts->bad_lines && !had_bad_line)
+            warning("the first line to be skipped is %s", corpus->first_bad_line.message);
+        counts->bytes = corpus->chunker.bytes;
+        progress_update(&progress, walk_fraction(corpus->chunker.walk), "%s, %s, %s, %s/s",
+                        label_bytes((double)counts->bytes).text, label_counted(counts->documents, "document").text,
+                        label_counted(counts->tokens, "token").text,
+                        label_bytes((double)counts->bytes / (clock_seconds() - progress.started)).text);
+    } while (!corpus->failed && (batch_in(corpus, ENCODING)->count || batch_in(corpus, WRITING)->count));
+    return !corpus->failed;
 }
 
 bool corpus_tokenize(const CorpusJob *job, char *const *paths, int path_count, CorpusCounts *counts, Error *err) {
-    Corpus corpus = {.job = job, .counts = counts, .progress = progress_start(30)};
-    bool ok = true, sized = true;
-    for (int i = 0; ok && i < path_count; i++) { /* a mistyped name is better found now than hours in */
-        struct stat status;
-        ok = (strcmp(paths[i], "-") == 0 ? fstat(0, &status) : stat(paths[i], &status)) == 0 ||
-             fail_system(err, "cannot open %s", paths[i]);
-        sized = sized && ok && S_ISREG(status.st_mode);
-        corpus.total_bytes = sized ? corpus.total_bytes + (double)status.st_size : 0;
-    }
-    for (int i = 0; ok && i < path_count; i++) ok = read_file(&corpus, paths[i], err);
-    buffer_free(&corpus.text);
-    ids_free(&corpus.ids);
+    Corpus *corpus = memory_new(1, sizeof *corpus, err);
+    if (!corpus) return false;
+    corpus->job = job, corpus->counts = counts, corpus->err = err;
+    Pool *pool =
+        chunker_open(&corpus->chunker, paths, path_count, &job->rules, err) ? pool_new(job->threads, err) : NULL;
+    const bool ok = pool && run_rounds(corpus, pool);
+    pool_free(pool);
+    chunker_close(&corpus->chunker);
+    for (int i = 0; i < STAGES * corpus->batch_chunks; i++) chunk_free(&corpus->batches[i % STAGES].chunks[i / STAGES]);
+    free(corpus);
     return ok;
 }

@@ -1,38 +1,31 @@
 #include "text/reader.h"
 
-#include "base/filekind.h"
 #include "base/label.h"
-#include "base/progress.h"
+#include "text/sniff.h"
 #include "text/utf8.h"
 
-#include <string.h>
-#include <unistd.h>
+#include <errno.h>
 
-enum { PIECE_BYTES = 256 << 10, SNIFF_BYTES = 1024 };
-
-bool text_reader_open(TextReader *reader, const char *path, TextRules rules, Error *err) {
-    *reader = (TextReader){.file = FILE_CLOSED, .rules = rules};
-    if (path_is_folder(path)) return fail(err, "%s is a folder; name the text files in it", path);
-    if (!file_open_input(&reader->file, path, err)) return false;
-    if (isatty(reader->file.fd)) note("reading text from the terminal; end it with Ctrl-D");
+bool text_reader_new(TextReader *reader, const TextRules *rules, Error *err) {
+    *reader = (TextReader){.rules = rules, .ended = true};
+    if (!rules->encoding) return true;
+    iconv_t converter = iconv_open("UTF-8", rules->encoding);
+    if ((intptr_t)converter == -1)
+        return fail_usage(err, "there is no encoding '%s'; iconv -l lists them, such as LATIN1, CP1252 and UTF-16",
+                          rules->encoding);
+    reader->converter = converter;
     return true;
 }
 
-/* Keeps other formats from being taken for prose. */
-static bool check_start(const TextReader *reader, Span start, Error *err) {
-    const char *name = reader->file.name.text, *kind = file_kind(start.start, start.size);
-    if (reader->rules.raw && reader->rules.invalid == INVALID_KEEP) return true;
-    if (kind) return fail(err, "%s is %s", name, kind);
-    if (!reader->rules.raw && memchr(start.start, 0, start.size < SNIFF_BYTES ? start.size : SNIFF_BYTES)) {
-        return fail(err,
-                    "%s holds NUL bytes, so it is binary or UTF-16; convert it to UTF-8, or pass --raw to keep them",
-                    name);
+/* A converter's reset may keep the byte order of the file before, so each file gets a new one. */
+void text_reader_start(TextReader *reader, Source *source) {
+    if (reader->converter) {
+        iconv_t fresh = iconv_open("UTF-8", reader->rules->encoding);
+        if ((intptr_t)fresh != -1) iconv_close(reader->converter), reader->converter = fresh;
     }
-    start = span_without_bom(start);
-    if (start.size > 2 && memcmp(start.start, "{\"", 2) == 0) {
-        warning("%s looks like JSON but is read as plain text; jq -r .text extracts a field", name);
-    }
-    return true;
+    reader->source = source;
+    reader->offset = 0;
+    reader->ended = false;
 }
 
 /* CRLF and a lone CR become LF, as in Python's text mode. Returns the new size. */
@@ -46,39 +39,86 @@ static size_t unify_line_ends(char *text, size_t size) {
     return (size_t)(to - text);
 }
 
-static bool append_checked(const TextReader *reader, Span piece, Buffer *out, Error *err) {
-    if (reader->rules.invalid == INVALID_REPLACE) return utf8_append_mended(out, piece, err);
-    size_t valid = reader->rules.invalid == INVALID_KEEP ? piece.size : utf8_valid_prefix(piece);
-    if (valid == piece.size) return buffer_append(out, piece.start, piece.size, err);
-    return fail(err,
-                "%s is not UTF-8: byte 0x%02X at offset %s. Convert it (iconv -f WINDOWS-1252 -t UTF-8, say), or pass "
-                "--invalid replace or --invalid keep",
-                reader->file.name.text, (uint8_t)piece.start[valid],
-                label_count(reader->offset + (piece.start + valid - reader->held.data)).text);
-}
-
-bool text_reader_next(TextReader *reader, Buffer *out, Error *err) {
+/* The next two replace the bytes of `out` from `start` by their text, and hold back a character that they cut. */
+static bool convert(TextReader *reader, Buffer *out, size_t start, Error *err) {
+    enum { MOST_GROWTH = 12 }; /* TSCII makes four characters of one byte */
     Buffer *held = &reader->held;
-    int64_t got = buffer_reserve(held, PIECE_BYTES, err)
-                      ? file_read(&reader->file, held->data + held->size, PIECE_BYTES, err)
-                      : -1;
-    if (got < 0) return false;
-    held->size += (size_t)got;
-    reader->ended = got < PIECE_BYTES;
-
-    Span piece = {held->data, held->size};
-    if (!reader->ended) piece.size -= piece.start[piece.size - 1] == '\r' ? 1 : utf8_unfinished_suffix(piece);
-    size_t taken = piece.size, start = out->size;
-    if (!reader->offset && !check_start(reader, piece, err)) return false;
-    if (!reader->offset && !reader->rules.raw) piece = span_without_bom(piece);
-    if (!append_checked(reader, piece, out, err)) return false;
-    if (!reader->rules.raw) out->size = start + unify_line_ends(out->data + start, out->size - start);
-    buffer_drop_front(held, taken);
-    reader->offset += (int64_t)taken;
+    if (!buffer_append(held, out->data + start, out->size - start, err)) return false;
+    out->size = start;
+    if (!buffer_reserve(out, MOST_GROWTH * (held->size + 1), err)) return false;
+    char *from = held->data, *to = out->data + start;
+    size_t left = held->size, room = MOST_GROWTH * (held->size + 1);
+    const bool whole = iconv(reader->converter, &from, &left, &to, &room) != SIZE_MAX;
+    reader->offset += from - held->data;
+    if (!whole && (errno != EINVAL || reader->ended)) {
+        return fail(err, "%s is not %s: byte 0x%02X at offset %s; name another --encoding", reader->source->name.text,
+                    reader->rules->encoding, (uint8_t)*from, label_count(reader->offset).text);
+    }
+    if (reader->ended) iconv(reader->converter, NULL, NULL, &to, &room);
+    buffer_drop_front(held, (size_t)(from - held->data));
+    out->size = (size_t)(to - out->data);
     return true;
 }
 
-void text_reader_close(TextReader *reader) {
-    file_close(&reader->file);
+static bool check_utf8(TextReader *reader, Buffer *out, size_t start, Error *err) {
+    Span text = {out->data + start, out->size - start};
+    const size_t cut = reader->ended ? 0 : utf8_unfinished_suffix(text);
+    out->size -= cut, text.size -= cut;
+    if (!buffer_append(&reader->held, text.start + text.size, cut, err)) return false;
+    const size_t valid = reader->rules->invalid == INVALID_KEEP ? text.size : utf8_valid_prefix(text);
+    if (valid < text.size && reader->rules->invalid == INVALID_ERROR) {
+        return fail(err,
+                    "%s is not UTF-8: byte 0x%02X at offset %s. Name its encoding (--encoding CP1252, say), or pass "
+                    "--invalid replace or --invalid keep",
+                    reader->source->name.text, (uint8_t)text.start[valid],
+                    label_count(reader->offset + (int64_t)valid).text);
+    }
+    reader->offset += (int64_t)text.size;
+    if (valid == text.size) return true;
+    Buffer mended = {0};
+    out->size = start;
+    const bool ok = utf8_append_mended(&mended, text, err) && buffer_append(out, mended.data, mended.size, err);
+    buffer_free(&mended);
+    return ok;
+}
+
+/* Appends what was held back, and the source's next bytes. */
+static bool read_bytes(TextReader *reader, Buffer *out, Error *err) {
+    Buffer *held = &reader->held;
+    if ((held->size && !buffer_append(out, held->data, held->size, err)) || !buffer_reserve(out, TEXT_PIECE_BYTES, err))
+        return false;
+    held->size = 0;
+    const int64_t got = source_read(reader->source, out->data + out->size, TEXT_PIECE_BYTES, err);
+    if (got < 0) return false;
+    out->size += (size_t)got;
+    reader->ended = got < TEXT_PIECE_BYTES;
+    return true;
+}
+
+/* Drops what is no part of the text from the front of a piece, and unifies its line ends. */
+static void clean(TextReader *reader, Buffer *out, size_t start, bool first) {
+    Span text = {out->data + start, out->size - start};
+    const bool ends_pair = !first && reader->after_return && span_has(text, 0, "\n");
+    text = first ? span_without_bom(text) : (Span){text.start + ends_pair, text.size - ends_pair};
+    reader->after_return = text.size && text.start[text.size - 1] == '\r';
+    if (text.start != out->data + start) memmove(out->data + start, text.start, text.size);
+    out->size = start + unify_line_ends(out->data + start, text.size);
+}
+
+bool text_reader_next(TextReader *reader, Buffer *out, Error *err) {
+    const TextRules *rules = reader->rules;
+    const char *name = reader->source->name.text;
+    const size_t start = out->size;
+    const bool first = !reader->offset;
+    if (!read_bytes(reader, out, err) ||
+        (first && !sniff_binary(name, (Span){out->data + start, out->size - start}, rules, err)) ||
+        !(reader->converter ? convert : check_utf8)(reader, out, start, err))
+        return false;
+    if (!rules->raw) clean(reader, out, start, first);
+    return !first || sniff_format(name, (Span){out->data + start, out->size - start}, rules, &reader->format, err);
+}
+
+void text_reader_free(TextReader *reader) {
+    if (reader->converter) iconv_close(reader->converter);
     buffer_free(&reader->held);
 }

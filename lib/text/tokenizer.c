@@ -1,99 +1,180 @@
+/* Nearly every word has been seen before, so speed is the cache's. Words are found a batch at a time, and their slots
+   prefetched before any is read.
+
+   Threads share the cache without locks. A slot is claimed, filled, and then published by storing its key's upper half;
+   it never changes after that. */
 #include "text/tokenizer.h"
 
+#include "base/checksum.h"
 #include "text/split.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { CACHE_BITS = 16, KEY_BYTES = 15, CACHED_IDS = 4 };
+enum { SLOT_BITS = 20, SLOTS = 1 << SLOT_BITS, MOST_WORDS = SLOTS / 8 * 5, SPILL_IDS = 4 << 20 };
+enum { KEY_BYTES = 15, LONGEST_CACHED = 1024, INLINE_IDS = 7 };
+enum { EMPTY, CLAIMED }; /* upper halves that no key has */
 
-/* Most words have been seen before. The cache is direct-mapped: a new word takes the place of an old one. */
+/* A word's bytes, padded with zeros, and its size in the last byte. A longer word has its hash and size instead. */
 typedef struct {
-    uint64_t key[2];         /* the word, padded with zeros, and its length in the last byte */
-    int32_t ids[CACHED_IDS]; /* padded with -1 */
-} CachedWord;
+    uint64_t low, high;
+} Key;
+
+typedef uint16_t NarrowIds __attribute__((vector_size(16)));
+typedef int32_t WideIds __attribute__((vector_size(32)));
+
+typedef struct {
+    uint64_t low;
+    _Atomic uint64_t high;
+    union {
+        NarrowIds ids; /* up to INLINE_IDS, and in the last place their count, or 0 if they are in the spill */
+        struct {
+            uint32_t at, count;
+        } spilled;
+    };
+} Slot;
+
+typedef struct {
+    Slot slots[SLOTS];
+    int32_t spill[SPILL_IDS]; /* the ids that fit no slot; those of a long word are followed by its bytes */
+    atomic_size_t words, spilled;
+} Cache;
 
 struct Tokenizer {
     Bpe *bpe;
-    Buffer scratch;
-    CachedWord cache[1 << CACHE_BITS];
+    Cache *cache;
+    Key masks[KEY_BYTES + 1];
 };
 
 Tokenizer *tokenizer_new(const Vocab *vocab, Error *err) {
-    Bpe *bpe = bpe_new(vocab, err);
-    Tokenizer *tokenizer = bpe ? memory_new(1, sizeof *tokenizer, err) : NULL;
-    if (!tokenizer) return bpe_free(bpe), NULL;
-    tokenizer->bpe = bpe;
-    return tokenizer;
+    Tokenizer *tokenizer = memory_new(1, sizeof *tokenizer, err);
+    if (!tokenizer) return NULL;
+    for (size_t size = 0; size <= KEY_BYTES; size++) memset(&tokenizer->masks[size], 0xff, size);
+    tokenizer->bpe = bpe_new(vocab, err);
+    tokenizer->cache = tokenizer->bpe ? pages_new(sizeof(Cache), err) : NULL;
+    if (tokenizer->cache) return tokenizer;
+    tokenizer_free(tokenizer);
+    return NULL;
 }
 
 const Bpe *tokenizer_bpe(const Tokenizer *tokenizer) { return tokenizer->bpe; }
 
-/* `readable` bytes follow the word's start; where that is enough, whole loads and masks replace a copy. */
-static inline void make_key(uint64_t key[2], Span word, size_t readable) {
-    key[0] = key[1] = 0;
-    if (readable >= 2 * sizeof *key) {
-        memcpy(key, word.start, 2 * sizeof *key);
-        uint64_t mask = ((uint64_t)1 << 8 * (word.size % 8)) - 1;
-        key[0] &= word.size < 8 ? mask : UINT64_MAX;
-        key[1] &= word.size < 8 ? 0 : mask;
-    } else {
-        memcpy(key, word.start, word.size);
-    }
-    key[1] |= (uint64_t)word.size << 56;
+static bool is_full(const Cache *cache) { return cache->words >= MOST_WORDS || cache->spilled >= SPILL_IDS; }
+
+void tokenizer_refresh(Tokenizer *tokenizer) {
+    if (is_full(tokenizer->cache)) memset(tokenizer->cache, 0, sizeof(Cache));
 }
 
-/* As bpe_merge; `ids` has room for CACHED_IDS at least. */
-static inline int64_t encode_word(Tokenizer *tokenizer, Span word, size_t readable, int32_t *ids, Error *err) {
-    if (word.size > KEY_BYTES) return bpe_merge(tokenizer->bpe, word, ids, &tokenizer->scratch, err);
-    uint64_t key[2];
-    make_key(key, word, readable);
-    CachedWord *cached =
-        &tokenizer->cache[(key[0] * 0x9e3779b97f4a7c15 + key[1] * 0xbf58476d1ce4e5b9) >> (64 - CACHE_BITS)];
-    if (cached->key[0] == key[0] && cached->key[1] == key[1]) {
-        memcpy(ids, cached->ids, sizeof cached->ids);
-        return 1 + (cached->ids[1] >= 0) + (cached->ids[2] >= 0) + (cached->ids[3] >= 0);
+static __attribute__((noinline)) Key rare_key(Span word) {
+    if (word.size > KEY_BYTES) return (Key){checksum(word.start, word.size, 0), (uint64_t)0xff << 56 | word.size};
+    Key key = {0, (uint64_t)word.size << 56};
+    memcpy(&key, word.start, word.size);
+    return key;
+}
+
+/* `readable` bytes follow the word's start; where that is enough, whole loads and masks replace a copy. */
+static inline Key key_of(const Tokenizer *tokenizer, Span word, size_t readable) {
+    if (word.size > KEY_BYTES || readable < sizeof(Key)) return rare_key(word);
+    Key key;
+    memcpy(&key, word.start, sizeof key);
+    return (Key){key.low & tokenizer->masks[word.size].low,
+                 (key.high & tokenizer->masks[word.size].high) | (uint64_t)word.size << 56};
+}
+
+static inline uint32_t home_of(Key key) {
+    return (uint32_t)((key.low * 0x9e3779b97f4a7c15 + (key.high ^ key.high >> 29) * 0xbf58476d1ce4e5b9) >>
+                      (64 - SLOT_BITS));
+}
+
+static inline bool holds(Slot *slot, Key key) {
+    return atomic_load_explicit(&slot->high, memory_order_acquire) == key.high && slot->low == key.low;
+}
+
+/* Writes INLINE_IDS + 1 ids, whatever the count. */
+static inline int64_t copy_inline(const Slot *slot, int32_t *ids) {
+    const WideIds wide = __builtin_convertvector(slot->ids, WideIds);
+    memcpy(ids, &wide, sizeof wide);
+    return slot->ids[INLINE_IDS];
+}
+
+static void remember(Cache *cache, Slot *slot, Key key, Span word, const int32_t *ids, int64_t count) {
+    Slot filled = {0};
+    bool fits = count <= INLINE_IDS && word.size <= KEY_BYTES;
+    for (int64_t i = 0; fits && i < count; i++) fits = (filled.ids[i] = (uint16_t)ids[i]) == ids[i];
+    if (fits) {
+        filled.ids[INLINE_IDS] = (uint16_t)count;
+    } else {
+        const size_t bytes = word.size > KEY_BYTES ? word.size : 0, needed = (size_t)count + (bytes + 3) / 4;
+        const size_t at = atomic_fetch_add(&cache->spilled, needed);
+        if (at + needed > SPILL_IDS) return;
+        memcpy(mempcpy(cache->spill + at, ids, (size_t)count * sizeof *ids), word.start, bytes);
+        filled.spilled.at = (uint32_t)at, filled.spilled.count = (uint32_t)count;
     }
-    int64_t count = bpe_merge(tokenizer->bpe, word, ids, &tokenizer->scratch, err);
-    if (count > 0 && count <= CACHED_IDS) {
-        memcpy(cached->key, key, sizeof key);
-        for (int i = 0; i < CACHED_IDS; i++) cached->ids[i] = i < count ? ids[i] : -1;
+    if (!atomic_compare_exchange_strong(&slot->high, &(uint64_t){EMPTY}, CLAIMED)) return;
+    slot->low = key.low, slot->ids = filled.ids;
+    atomic_store_explicit(&slot->high, key.high, memory_order_release);
+}
+
+/* All but a hit in the first slot. Returns the count of ids, or -1. `added` counts new words. */
+static __attribute__((noinline)) int64_t encode_word(const Tokenizer *tokenizer, Span word, Key key, int32_t *ids,
+                                                     size_t *added, Error *err) {
+    Cache *cache = tokenizer->cache;
+    Slot *slot;
+    for (uint32_t at = home_of(key); (slot = &cache->slots[at % SLOTS])->high != EMPTY; at++) {
+        if (!holds(slot, key)) continue;
+        if (slot->ids[INLINE_IDS]) return copy_inline(slot, ids);
+        const int32_t *spilled = cache->spill + slot->spilled.at;
+        if (word.size > KEY_BYTES && memcmp(spilled + slot->spilled.count, word.start, word.size) != 0) continue;
+        memcpy(ids, spilled, slot->spilled.count * sizeof *ids);
+        return slot->spilled.count;
     }
+    const int64_t count = bpe_merge(tokenizer->bpe, word, ids, err);
+    if (count > 0 && word.size <= LONGEST_CACHED && !is_full(cache))
+        remember(cache, slot, key, word, ids, count), ++*added;
     return count;
 }
 
-static bool encode(Tokenizer *tokenizer, Span *text, size_t margin, Ids *ids, Error *err) {
-    if (!buffer_reserve(&ids->bytes, (text->size + CACHED_IDS) * sizeof(int32_t), err)) return false;
-    int64_t count = ids_count(ids);
-    Span rest = *text;
-    while (rest.size) {
-        Span word = {rest.start, split_word(rest.start, rest.size)};
-        if (word.size > WORD_MAX_BYTES) {
-            return fail(err, "one word, or one run of white space, is over the limit of %s",
-                        label_bytes(WORD_MAX_BYTES).text);
-        }
-        if (word.size + margin > rest.size) break;
-        int64_t added = encode_word(tokenizer, word, rest.size, ids_data(ids) + count, err);
-        if (added < 0) return false;
-        count += added;
-        rest = (Span){rest.start + word.size, rest.size - word.size};
+/* Encodes a batch of words and takes them off `text`. Returns the end of their ids, or NULL. */
+static int32_t *encode_batch(const Tokenizer *tokenizer, Span *text, int32_t *ids, Error *err) {
+    uint32_t bounds[1 + SPLIT_ROOM];
+    Key keys[SPLIT_ROOM];
+    Slot *slots[SPLIT_ROOM], *const table = tokenizer->cache->slots;
+    const Span all = *text;
+    const size_t count = split_words(all.start, all.size, bounds + 1);
+    bounds[0] = 0;
+    for (size_t i = 0; i < count; i++) {
+        const Key key =
+            key_of(tokenizer, (Span){all.start + bounds[i], bounds[i + 1] - bounds[i]}, all.size - bounds[i]);
+        keys[i] = key;
+        __builtin_prefetch(slots[i] = &table[home_of(key)]);
     }
-    ids_resize(ids, count);
-    *text = rest;
-    return true;
+    size_t added = 0;
+    for (size_t i = 0; i < count; i++) {
+        int64_t written = holds(slots[i], keys[i]) ? copy_inline(slots[i], ids) : 0;
+        if (__builtin_expect(!written, 0)) {
+            written = encode_word(tokenizer, (Span){all.start + bounds[i], bounds[i + 1] - bounds[i]}, keys[i], ids,
+                                  &added, err);
+            if (written < 0) return NULL;
+        }
+        ids += written;
+    }
+    if (added) tokenizer->cache->words += added;
+    *text = (Span){all.start + bounds[count], all.size - bounds[count]};
+    return ids;
 }
 
 bool tokenizer_encode(Tokenizer *tokenizer, Span text, Ids *ids, Error *err) {
-    return encode(tokenizer, &text, 0, ids, err);
-}
-
-bool tokenizer_encode_start(Tokenizer *tokenizer, Span *text, Ids *ids, Error *err) {
-    return encode(tokenizer, text, SPLIT_LOOKAHEAD, ids, err);
+    if (!buffer_reserve(&ids->bytes, (text.size + INLINE_IDS) * sizeof(int32_t), err)) return false;
+    int32_t *end = ids_data(ids) + ids_count(ids);
+    while (end && text.size) end = encode_batch(tokenizer, &text, end, err);
+    if (end) ids_resize(ids, end - ids_data(ids));
+    return end != NULL;
 }
 
 void tokenizer_free(Tokenizer *tokenizer) {
     if (!tokenizer) return;
     bpe_free(tokenizer->bpe);
-    buffer_free(&tokenizer->scratch);
+    if (tokenizer->cache) pages_free(tokenizer->cache, sizeof(Cache));
     free(tokenizer);
 }

@@ -1,10 +1,8 @@
-/* Text to ids: the splitting rule, a cache of whole words, and the merge table behind it. For one thread. */
+/* Text to ids: the splitting rule, a cache of whole words, and the merge table behind it. Threads may share one, and
+   then share its cache. */
 #pragma once
 
 #include "text/bpe.h"
-
-/* The longest run of letters, digits, punctuation or white space. Merging one takes up to 28 times its size. */
-enum { WORD_MAX_BYTES = 128 << 20 };
 
 /* A growing array of ids. Starts as {0}. */
 typedef struct {
@@ -25,10 +23,10 @@ typedef struct Tokenizer Tokenizer;
 Tokenizer *tokenizer_new(const Vocab *vocab, Error *err);
 const Bpe *tokenizer_bpe(const Tokenizer *tokenizer);
 
-/* Appends the ids of a whole text. END_OF_TEXT in it is ordinary text. */
+/* Appends the ids of a text of under 4 GiB. END_OF_TEXT in it is ordinary text. */
 bool tokenizer_encode(Tokenizer *tokenizer, Span text, Ids *ids, Error *err);
 
-/* The same for text that may go on: it stops before the words that more text could change, and shortens `text` to
-   those. */
-bool tokenizer_encode_start(Tokenizer *tokenizer, Span *text, Ids *ids, Error *err);
+/* Empties the cache if it is full, so that it follows a corpus that changes. No thread may be encoding. */
+void tokenizer_refresh(Tokenizer *tokenizer);
+
 void tokenizer_free(Tokenizer *tokenizer);

@@ -11,11 +11,16 @@ static utf8proc_ssize_t char_size(const void *bytes, size_t size) {
 size_t utf8_valid_prefix(Span text) {
     size_t at = 0;
     while (at < text.size) {
-        uint64_t eight = UINT64_MAX;
-        if (text.size - at >= sizeof eight) memcpy(&eight, text.start + at, sizeof eight);
-        utf8proc_ssize_t size = eight & 0x8080808080808080 ? char_size(text.start + at, text.size - at) : 8;
-        if (size < 1) break;
-        at += (size_t)size;
+        uint64_t words[4];
+        for (; text.size - at >= sizeof words; at += sizeof words) {
+            memcpy(words, text.start + at, sizeof words);
+            if ((words[0] | words[1] | words[2] | words[3]) & 0x8080808080808080) break;
+        }
+        for (size_t end = at + sizeof words; at < end && at < text.size;) {
+            utf8proc_ssize_t size = text.start[at] & 0x80 ? char_size(text.start + at, text.size - at) : 1;
+            if (size < 1) return at;
+            at += (size_t)size;
+        }
     }
     return at;
 }

@@ -8,13 +8,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { GPT2_SIZE = 50257, MERGES_MAX_BYTES = 32 << 20 };
+enum { MERGES_MAX_BYTES = 32 << 20 };
 
 extern const EmbeddedFile GPT2_FILES[];
 
 static const char *const KIND_NAMES[] = {"none", "gpt2", "bpe"};
 
-Vocab vocab_gpt2(void) { return (Vocab){VOCAB_GPT2, GPT2_SIZE, GPT2_SIZE - 1, NULL}; }
+Vocab vocab_gpt2(void) { return (Vocab)VOCAB_OF_GPT2; }
 
 const char *vocab_merges(const Vocab *vocab) {
     return vocab->kind == VOCAB_GPT2 ? strchr(GPT2_FILES[0].text, '\n') + 1 : vocab->merges;

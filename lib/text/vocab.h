@@ -18,6 +18,8 @@ typedef struct {
     char *merges; /* VOCAB_MERGES only, and owned: a "left right\n" line for each merge */
 } Vocab;
 
+#define VOCAB_OF_GPT2                                                                                                  \
+    { VOCAB_GPT2, 50257, 50256, NULL }
 Vocab vocab_gpt2(void);
 
 /* Reads a merges.txt. GPT-2's own is recognised. */

@@ -17,9 +17,10 @@
 
 static bool check_resumed(const Run *run, Error *err) {
     const TrainOptions *options = &run->options;
-    bool same_data = !options->shards.count || run->resumed->data_digest == manifest_digest(&run->shards.manifest);
+    bool same_data = !options->shards.count || run->resumed->data_digest == run->data.digest;
     if (same_data ? train_options_agree(options, run->resumed->training, err)
-                  : fail(err, "it was trained on other data than %s now holds", options->shards.items[0]))
+                  : fail(err, "it was trained on other data than %s%s", options->shards.items[0],
+                         options->shards.count > 1 ? " and the rest now give" : " now holds"))
         return true;
     fail_at(err, "%s holds a different run: ", options->ckpt);
     return fail_more(err,
@@ -94,10 +95,10 @@ bool run_open_folder(Run *run, Error *err) {
 bool run_save(Run *run, int64_t step, Error *err) {
     Checkpoint checkpoint = {
         .model = run->trainer.model,
-        .vocab = &run->shards.manifest.vocab,
+        .vocab = dataset_vocab(&run->data),
         .step = step,
         .training = train_options_json(&run->options),
-        .data_digest = manifest_digest(&run->shards.manifest),
+        .data_digest = run->data.digest,
         .arrays = run->trainer.arrays,
         .array_count = TRAINER_ARRAYS,
     };

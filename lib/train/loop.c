@@ -53,16 +53,21 @@ static bool take_step(Loop *loop, int64_t step, bool last, Error *err) {
 
 static bool validate(Run *run, int64_t step, Error *err) {
     const TrainOptions *options = &run->options;
-    const Tokens tokens = shards_tokens(&run->shards, SPLIT_VAL);
+    const Mix mix = dataset_mix(&run->data, SPLIT_VAL);
     LossScore score;
-    if (tokens.count < 2) return true;
-    if (!loss_score(run->trainer.model, &tokens, (LossWindows){options->seq_len, options->seq_len, options->val_tokens},
+    if (!loss_score(run->trainer.model, &mix, (LossWindows){options->seq_len, options->seq_len, options->val_tokens},
                     NULL, &score, err))
         return false;
+    if (!score.targets) return true;
     log_line("step %5lld  validation loss %.4f", (long long)step, score.mean);
     Json *line = metrics_line(step);
     json_put_real(line, "val_loss", score.mean);
     json_put_int(line, "val_tokens", score.targets);
+    if (mix.count > 1) {
+        Json *each = json_object_new_array();
+        for (int i = 0; i < mix.count; i++) json_object_array_add(each, json_new_real(score.means[i]));
+        json_put(line, "val_losses", each);
+    }
     return metrics_write(&run->metrics, line, options->json, err);
 }
 

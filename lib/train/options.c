@@ -14,7 +14,7 @@
 
 const Option TRAIN_OPTIONS[] = {
     OPTION_GROUP("What to train"),
-    SETTING(LIST, shards, "shards", "DIR", "the data: a folder that shard wrote"),
+    SETTING(LIST, shards, "shards", "DIR[:WEIGHT]", "the data; several are joined, or if they have weights, mixed"),
     PASSING(TEXT, ckpt, "ckpt", "DIR", "the run folder; the same command resumes from it"),
     SETTING(TEXT, preset, "preset", "NAME", "tiny, gpt2 or finetune: defaults for all below (chosen to suit the job)"),
     PASSING(LIST, config_files, "config", "FILE", "key = value lines, applied after the preset; may be repeated"),

@@ -4,6 +4,7 @@
 #include "base/arith.h"
 #include "base/progress.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -20,10 +21,17 @@ static PRINTF_LIKE(3) void show(const Run *run, const char *title, const char *f
     }
 }
 
-/* Infinite without data. */
-static double passes(const Run *run) {
+static double passes(const Run *run, int source) {
     const RowOrder *order = &run->trainer.order;
-    return (double)(run->options.schedule.steps * order->rows_per_step) / (double)max64(0, order_rows_per_pass(order));
+    return (double)(run->options.schedule.steps * order->rows_per_step) * order->mix.portions[source].share /
+           (double)max64(0, order_rows_per_pass(order, source));
+}
+
+/* Those over the source that is repeated most; NaN without data. */
+static double most_passes(const Run *run) {
+    double most = NAN;
+    for (int source = 0; source < run->trainer.order.mix.count; source++) most = fmax(most, passes(run, source));
+    return most;
 }
 
 static void print_json(const Run *run) {
@@ -36,21 +44,30 @@ static void print_json(const Run *run) {
     json_put_int(json, "first_step", run->first_step);
     json_put_int(json, "batch_tokens", options->batch_tokens);
     json_put_int(json, "memory_bytes", run->trainer.arena.used);
-    json_put_real(json, "passes", passes(run));
+    json_put_real(json, "passes", most_passes(run));
     json_put(json, "config", train_options_json(options));
     json_print(json);
 }
 
 static void show_data(const Run *run) {
     const TrainOptions *options = &run->options;
-    const int64_t held_out = run->shards.manifest.splits[SPLIT_VAL].tokens;
-    show(run, "data", "%s; %.3g passes over them, %s", label_counted(run->trainer.tokens.count, "training token").text,
-         passes(run), options->no_shuffle ? "in order" : "shuffled");
+    const Mix *mix = &run->trainer.order.mix;
+    const int64_t held_out = dataset_tokens(&run->data, SPLIT_VAL);
+    for (int i = 0; i < mix->count; i++) {
+        const int folders = run->data.sources[i].count;
+        show(run, "data", "%s%s%s; %.3g passes over them, %s",
+             mix->count > 1 ? path_of("%.3g%% from %s: ", 100 * mix->portions[i].share, options->shards.items[i]).text
+                            : "",
+             label_counted(mix->portions[i].tokens.count, "training token").text,
+             folders > 1 ? path_of(" in %d folders", folders).text : "", passes(run, i),
+             options->no_shuffle ? "in order" : "shuffled");
+    }
     if (held_out < 2 || !options->val_every) {
         show(run, "validate", "never: %s",
              options->val_every ? "the data has no validation split" : "--val-every is 0");
     } else {
-        show(run, "validate", "on %s, every %s", label_counted(min64(held_out - 1, options->val_tokens), "token").text,
+        show(run, "validate", "on %s%s, every %s", mix->count > 1 ? "at most " : "",
+             label_counted(min64(held_out - 1, options->val_tokens), "token").text,
              label_counted(options->val_every, "step").text);
     }
 }

@@ -4,6 +4,7 @@
 #include "base/progress.h"
 #include "ckpt/run_folder.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,11 +14,7 @@ static bool open_data(Run *run, Error *err) {
     const TrainOptions *options = &run->options;
     if (!options->dry_run && (!options->shards.count || !options->ckpt))
         return fail_usage(err, "both --shards DIR and --ckpt DIR are needed");
-    if (options->shards.count > 1)
-        return fail_usage(err, "--shards takes one folder; shard joins several streams into one");
-    if (options->shards.count) return shards_open(&run->shards, options->shards.items[0], err);
-    run->shards.manifest.vocab = vocab_gpt2();
-    return true;
+    return dataset_open(&run->data, options->shards.items, options->shards.count, err);
 }
 
 /* The checkpoint to resume, or else the --init model, or else nothing. */
@@ -31,7 +28,7 @@ static bool open_start(Run *run, Error *err) {
     if (run->resumed || !options->init) return true;
     run->init = model_file_open(options->init, err);
     return run->init && (!options->shards.count ||
-                         model_file_accepts(run->init, &run->shards.manifest.vocab, options->shards.items[0], err));
+                         model_file_accepts(run->init, dataset_vocab(&run->data), options->shards.items[0], err));
 }
 
 static const char *choose_preset(Run *run, DeviceKind device) {
@@ -40,8 +37,7 @@ static const char *choose_preset(Run *run, DeviceKind device) {
     if (before) return run->preset_reason = "as when the run began", before;
     if (run->options.init) return run->preset_reason = "the default under --init", "finetune";
     if (device == DEVICE_CPU) return run->preset_reason = "the default on a CPU", "tiny";
-    bool plenty = run->shards.manifest.splits[SPLIT_TRAIN].tokens + run->shards.manifest.splits[SPLIT_VAL].tokens >=
-                  GPT2_PRESET_TOKENS;
+    bool plenty = dataset_tokens(&run->data, SPLIT_TRAIN) + dataset_tokens(&run->data, SPLIT_VAL) >= GPT2_PRESET_TOKENS;
     run->preset_reason = plenty ? "the default on a GPU with 100M tokens or more" : "the default for under 100M tokens";
     return plenty ? "gpt2" : "tiny";
 }
@@ -51,8 +47,8 @@ static bool make_plan(Run *run, Error *err) {
     DeviceKind kind;
     run->device = device_open(&options->device, &kind, err);
     const ModelFile *start = run->resumed ? run->resumed : run->init;
-    const Tokens tokens = shards_tokens(&run->shards, SPLIT_TRAIN);
-    const Circumstances given = {choose_preset(run, kind), options->init ? &start->config : NULL, tokens.count};
+    const Mix mix = dataset_mix(&run->data, SPLIT_TRAIN);
+    const Circumstances given = {choose_preset(run, kind), options->init ? &start->config : NULL, mix_tokens(&mix)};
     if (!run->device || !sources_resolve(&run->sources, &given, options, err) || !run_check_folder(run, err))
         return false;
 
@@ -61,22 +57,29 @@ static bool make_plan(Run *run, Error *err) {
     if (run->resumed) json_get_int(run->resumed->training, "micro-batch", 1, INT64_MAX, &rows);
     ModelConfig config = start ? start->config
                                : model_config_gpt2(options->layers, options->heads, options->width, options->context,
-                                                   run->shards.manifest.vocab.size);
-    if (!trainer_plan(&run->trainer, options, &config, tokens, run->device,
+                                                   dataset_vocab(&run->data)->size);
+    if (!trainer_plan(&run->trainer, options, &config, &mix, run->device,
                       options->micro_batch ? options->micro_batch : rows, options->micro_batch > 0, err))
         return false;
     options->micro_batch = run->trainer.micro_rows;
     return true;
 }
 
+/* A source may be gone through many times, but not twice in one step. */
 static bool check_enough_data(const Run *run, Error *err) {
     const RowOrder *order = &run->trainer.order;
-    const int64_t rows = order_rows_per_pass(order);
-    if (!run->options.shards.count || rows >= order->rows_per_step) return true;
-    fail(err, "%s has %s for training, but one step needs %s; use more text, or ", run->options.shards.items[0],
-         label_counted(order->tokens, "token").text, label_count(run->options.batch_tokens + 1).text);
-    if (rows) return fail_more(err, "--batch-tokens %lld", (long long)rows * order->length);
-    return fail_more(err, "--seq-len and --batch-tokens of at most %lld", (long long)order->tokens - 1);
+    for (int i = 0; i < order->mix.count; i++) {
+        const Portion *portion = &order->mix.portions[i];
+        const int64_t rows = order_rows_per_pass(order, i),
+                      needed = max64(1, llround((double)order->rows_per_step * portion->share));
+        if (rows >= needed) continue;
+        fail(err, "%s has %s for training, but one step needs %s; use more text", run->options.shards.items[i],
+             label_counted(portion->tokens.count, "token").text, label_count(needed * order->length + 1).text);
+        if (rows) return fail_more(err, ", or --batch-tokens %lld", (long long)rows * order->length);
+        return portion->tokens.count > 1 && fail_more(err, ", or --seq-len and --batch-tokens of at most %lld",
+                                                      (long long)portion->tokens.count - 1);
+    }
+    return true;
 }
 
 static bool load_state(Run *run, Error *err) {
@@ -117,7 +120,7 @@ bool train(const Settings *command_line, bool *paused, Error *err) {
     device_close(run->device);
     model_file_close(run->resumed);
     model_file_close(run->init);
-    shards_close(&run->shards);
+    dataset_close(&run->data);
     sources_free(&run->sources);
     file_close(&run->metrics);
     file_close(&run->lock);

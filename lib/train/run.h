@@ -2,7 +2,7 @@
    loop.c does it. */
 #pragma once
 
-#include "data/shards.h"
+#include "data/dataset.h"
 #include "train/resolve.h"
 #include "train/trainer.h"
 
@@ -11,7 +11,7 @@ typedef struct {
     OptionSources sources;
     TrainOptions options;
     const char *preset_reason;
-    Shards shards; /* empty in a dry run without data */
+    Dataset data; /* empty in a dry run without data */
     Device *device;
     ModelFile *resumed, *init; /* at most one is open */
     int64_t first_step;

@@ -36,13 +36,12 @@ static void shrink_to_fit(Trainer *trainer) {
     plan_fits(trainer, ceil_div(rows, ceil_div(rows, fits)));
 }
 
-bool trainer_plan(Trainer *trainer, const TrainOptions *options, const ModelConfig *config, Tokens tokens,
+bool trainer_plan(Trainer *trainer, const TrainOptions *options, const ModelConfig *config, const Mix *mix,
                   Device *device, int64_t micro_rows, bool fixed, Error *err) {
     const int64_t rows = options->batch_tokens / options->seq_len;
     *trainer = (Trainer){
         .options = options,
-        .tokens = tokens,
-        .order = {tokens.count, options->seq_len, rows, (uint64_t)options->seed, !options->no_shuffle},
+        .order = {*mix, options->seq_len, rows, (uint64_t)options->seed, !options->no_shuffle},
         .staged_step = -1,
         .micro_rows = min64(micro_rows, rows),
         .model = model_new(config, (ModelUse){.role = MODEL_TRAINS, .length = options->seq_len}, device, err),
@@ -83,8 +82,9 @@ static bool stage_rows(Trainer *trainer, int64_t step, int64_t first, Error *err
     batch->rows = min64(trainer->micro_rows, order->rows_per_step - first);
     trainer->staged_step = -1;
     for (int64_t row = 0; row < batch->rows; row++) {
-        if (!batch_fill_row(batch, row, &trainer->tokens, order_window(order, step, first + row), weight, err))
-            return false;
+        int source;
+        const Window window = order_window(order, step, first + row, &source);
+        if (!batch_fill_row(batch, row, &order->mix.portions[source].tokens, window, weight, err)) return false;
     }
     model_stage(trainer->model, batch);
     if (!first) trainer->staged_step = step;

@@ -9,7 +9,6 @@ enum { WEIGHTS_ARRAY, FIRST_MOMENT, SECOND_MOMENT, TRAINER_ARRAYS };
 
 typedef struct {
     const TrainOptions *options;
-    Tokens tokens;
     RowOrder order;
     int64_t micro_rows;
     Model *model;
@@ -25,7 +24,7 @@ typedef struct {
 
 /* Plans memory, and takes none. `micro_rows` shrinks until the plan fits the device, unless it is `fixed`.
    Free the trainer either way. */
-bool trainer_plan(Trainer *trainer, const TrainOptions *options, const ModelConfig *config, Tokens tokens,
+bool trainer_plan(Trainer *trainer, const TrainOptions *options, const ModelConfig *config, const Mix *mix,
                   Device *device, int64_t micro_rows, bool fixed, Error *err);
 
 /* Takes the planned memory. The weights are then the caller's to fill. */

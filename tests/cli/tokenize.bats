@@ -19,7 +19,7 @@ ids() { printf %b "$1" | tokenize -q --ids "${@:2}"; }
     same "$(tokenize -q --ids a b)" $'505\n11545'
     same "$(ids 'one\n\ntwo\n' --lines)" $'505\n11545'
     same "$(ids 'one--two--' --separator=--)" $'505\n11545'
-    same "$(tokenize -q --count --json a b)" '{"documents":2,"tokens":2,"bytes":6}'
+    same "$(tokenize -q --count --json a b | jq -c '[.documents, .tokens, .bytes]')" "[2,2,6]"
 }
 
 @test "any bytes come back from --decode" {
@@ -33,10 +33,8 @@ ids() { printf %b "$1" | tokenize -q --ids "${@:2}"; }
 }
 
 @test "what is not UTF-8 text is refused with its cause" {
-    printf 'caf\xe9 noir' >latin && echo hi | gzip >packed && printf '\xff\xfeh\0i\0' >wide
+    printf 'caf\xe9 noir' >latin
     refused 1 "latin is not UTF-8: byte 0xE9 at offset 3" tokenize --ids latin
-    refused 1 gzip tokenize --ids packed
-    refused 1 UTF-16 tokenize --ids wide
     refused 1 "cannot open absent" tokenize --ids absent
     same "$(tokenize -q --invalid replace latin | tokenize --decode)" 'caf� noir'
 }

@@ -1,7 +1,7 @@
 #include "base/arith.h"
 #include "data/holdout.h"
 #include "data/order.h"
-#include "data/stream.h"
+#include "data/shuffle.h"
 #include "tests/unit/scratch.h"
 #include "text/tokenizer.h"
 
@@ -97,16 +97,62 @@ static void the_cut_moves_to_a_nearby_document(void **state) {
 }
 
 static void each_pass_takes_every_row_once_in_its_own_order(void **state) {
-    const RowOrder order = {.tokens = 60 * 8 + 5, .length = 8, .rows_per_step = 7, .seed = 3, .shuffle = true};
+    const RowOrder order = {
+        .mix = mix_of((Tokens){.count = 60 * 8 + 5}), .length = 8, .rows_per_step = 7, .seed = 3, .shuffle = true};
     int visits[60] = {0}, repeats = 0;
     int64_t firsts[120];
     for (int i = 0; i < 120; i++) {
-        firsts[i] = order_window(&order, i / 7, i % 7).first;
+        firsts[i] = order_window(&order, i / 7, i % 7, &(int){0}).first;
         assert_int_equal(firsts[i] % 8, 0);
         assert_int_equal(visits[firsts[i] / 8]++, i / 60);
         repeats += i >= 60 && firsts[i] == firsts[i - 60];
     }
     assert_in_range(repeats, 0, 5);
+}
+
+static void a_mix_keeps_to_its_shares_and_takes_each_sources_rows_in_turn(void **state) {
+    const Tokens plenty = {.count = 1000000};
+    const RowOrder order = {
+        .mix = {{{plenty, 0.6}, {plenty, 0.01}, {plenty, 0.39}}, 3}, .length = 4, .rows_per_step = 7};
+    int64_t taken[3] = {0};
+    for (int i = 0; i < 5000; i++) {
+        int source;
+        const Window window = order_window(&order, i / 7, i % 7, &source);
+        assert_int_equal(window.first, 4 * taken[source]++);
+        for (int s = 0; s < 3; s++) assert_near((double)taken[s], order.mix.portions[s].share * (i + 1), 1);
+    }
+}
+
+/* Document n is n, n + 1, and so on; every 500th is larger than a small memory, and comes in pieces. */
+static Ids shuffled(int64_t memory) {
+    Error err;
+    const Vocab vocab = vocab_gpt2();
+    Shuffler *shuffler = shuffler_new(".", &vocab, 1, memory, &err);
+    assert_ok(shuffler, err);
+    for (int32_t n = 1; n <= 3000; n++) {
+        for (int32_t pieces = n % 500 ? 1 : 200, i = 0; i < pieces; i++) {
+            assert_ok(
+                shuffler_put(shuffler, &(Record){(int32_t[]){n + i, i < pieces - 1}, 2, i == pieces - 1, false}, &err),
+                err);
+        }
+    }
+    Ids ids = {0};
+    assert_ok(shuffler_drain(shuffler, collect, &ids, &err), err);
+    shuffler_free(shuffler);
+    return ids;
+}
+
+static void a_shuffle_keeps_documents_whole_and_does_not_depend_on_memory(void **state) {
+    Ids roomy = shuffled(1 << 20), tight = shuffled(100);
+    assert_int_equal(ids_count(&roomy), 2 * (3000 + 6 * 199));
+    assert_int_equal(ids_count(&tight), ids_count(&roomy));
+    assert_memory_equal(tight.bytes.data, roomy.bytes.data, roomy.bytes.size);
+    bool seen[3001] = {0};
+    for (const int32_t *at = ids_data(&tight); at < ids_data(&tight) + ids_count(&tight); at += 2) {
+        assert_false(seen[at[0]]);
+        for (seen[at[0]] = true; at[1]; at += 2) assert_int_equal(at[2], at[0] + 1);
+    }
+    ids_free(&roomy), ids_free(&tight);
 }
 
 int main(void) {
@@ -117,6 +163,8 @@ int main(void) {
         cmocka_unit_test(validation_is_a_hundredth_between_a_floor_and_a_cap),
         cmocka_unit_test(the_cut_moves_to_a_nearby_document),
         cmocka_unit_test(each_pass_takes_every_row_once_in_its_own_order),
+        cmocka_unit_test(a_mix_keeps_to_its_shares_and_takes_each_sources_rows_in_turn),
+        scratch_test(a_shuffle_keeps_documents_whole_and_does_not_depend_on_memory),
     };
     return cmocka_run_group_tests_name("data", tests, NULL, NULL);
 }

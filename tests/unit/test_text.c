@@ -1,6 +1,7 @@
 #include "base/arith.h"
 #include "base/random.h"
 #include "tests/check.h"
+#include "text/bpe_table.h"
 #include "text/split.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
@@ -27,25 +28,48 @@ static void words_are_cut_by_gpt2s_rule(void **state) {
     }
 }
 
-static void text_in_pieces_gives_the_ids_of_the_whole_and_they_spell_it(void **state) {
-    static const char *const parts[] = {" ", "  ", "\n", "'", "s",        "ll", "re",   "the",
-                                        "7", "é",  "語", "😀", "\xc2\xa0", "!",  "\xff", "\xe2\x80"};
+/* Mostly ASCII, or there would be little for the fast path. */
+static Buffer random_text(uint64_t seed) {
+    static const char *const parts[] = {" ",  "  ", "\n",  "\t",       "'",    "'",       "s", "ll",
+                                        "re", "d",  "the", "Z",        "7",    "!",       "|", "@[`{/:\x08\x0e",
+                                        "é",  "語", "😀",   "\xc2\xa0", "\xff", "\xe2\x80"};
+    Error err;
+    Buffer text = {0};
+    for (uint64_t i = 0; i < 150; i++) {
+        const uint64_t bits = random_bits(seed, i),
+                       choices = bits >> 32 < UINT32_MAX / 8 * (seed % 4) ? COUNT_OF(parts) : COUNT_OF(parts) - 6;
+        assert_ok(buffer_printf(&text, &err, "%s", parts[bits % choices]), err);
+    }
+    return text;
+}
+
+static void the_fast_split_is_the_plain_one(void **state) {
+    for (uint64_t seed = 0; seed < 5000; seed++) {
+        Buffer text = random_text(seed);
+        uint32_t ends[SPLIT_ROOM];
+        const size_t count = split_words(text.data, text.size, ends);
+        for (size_t i = 0, at = 0; at < text.size; i++) {
+            at += split_word(text.data + at, text.size - at);
+            if (i == count || ends[i] != at) stop_test("seed %d: word %zu", (int)seed, i);
+        }
+        buffer_free(&text);
+    }
+}
+
+static void text_that_is_cut_gives_the_ids_of_the_whole_and_they_spell_it(void **state) {
     Error err;
     Vocab vocab = vocab_gpt2();
     Tokenizer *tokenizer = tokenizer_new(&vocab, &err);
     assert_ok(tokenizer, err);
-    for (uint64_t seed = 0; seed < 200; seed++) {
-        Buffer text = {0}, spelled = {0};
+    for (uint64_t seed = 0; seed < 1000; seed++) {
+        Buffer text = random_text(seed), spelled = {0};
         Ids whole = {0}, pieces = {0};
-        for (uint64_t i = 0; i < 100; i++)
-            assert_ok(buffer_printf(&text, &err, "%s", parts[random_bits(seed, i) % COUNT_OF(parts)]), err);
         assert_ok(tokenizer_encode(tokenizer, span_of(text.data), &whole, &err), err);
-        Span held = {text.data, 0};
-        for (size_t arrived = 1; arrived <= text.size; arrived++) {
-            held.size++;
-            assert_ok(tokenizer_encode_start(tokenizer, &held, &pieces, &err), err);
+        for (size_t begin = 0, end = 1; end <= text.size; end++) {
+            if (end < text.size && !split_last_cut(text.data, text.size, end, end, seed % 7 == 0)) continue;
+            assert_ok(tokenizer_encode(tokenizer, (Span){text.data + begin, end - begin}, &pieces, &err), err);
+            begin = end;
         }
-        assert_ok(tokenizer_encode(tokenizer, held, &pieces, &err), err);
         assert_int_equal(ids_count(&pieces), ids_count(&whole));
         assert_memory_equal(pieces.bytes.data, whole.bytes.data, whole.bytes.size);
         for (int64_t i = 0; i < ids_count(&whole); i++) {
@@ -55,6 +79,84 @@ static void text_in_pieces_gives_the_ids_of_the_whole_and_they_spell_it(void **s
         assert_string_equal(spelled.data, text.data);
         buffer_free(&text), buffer_free(&spelled), ids_free(&whole), ids_free(&pieces);
     }
+    tokenizer_free(tokenizer);
+}
+
+/* BPE as it is defined, in quadratic time. */
+static int64_t merge_slowly(const Bpe *bpe, Span word, int32_t *ids) {
+    int64_t count = (int64_t)word.size;
+    for (int64_t i = 0; i < count; i++) ids[i] = bpe->byte_ids[(uint8_t)word.start[i]];
+    for (;; count--) {
+        int32_t best = INT32_MAX;
+        int64_t at = -1;
+        for (int64_t i = 0; i + 1 < count; i++) {
+            const int32_t rank = pair_rank(bpe, ids[i], ids[i + 1]);
+            if (rank && rank < best) best = rank, at = i;
+        }
+        if (at < 0) return count;
+        ids[at] = best;
+        memmove(ids + at + 1, ids + at + 2, (size_t)(count - at - 2) * sizeof *ids);
+    }
+}
+
+static void assert_merges_as_defined(const Bpe *bpe, Span word) {
+    Error err;
+    int32_t found[2000], expected[2000];
+    const int64_t count = merge_slowly(bpe, word, expected);
+    assert_int_equal(bpe_merge(bpe, word, found, &err), count);
+    assert_memory_equal(found, expected, (size_t)count * sizeof *found);
+}
+
+static void words_of_any_length_merge_as_defined(void **state) {
+    static const char *const alphabets[] = {"a", "ab", "etaoin", "-", "-=", "0123456789"};
+    Error err;
+    Bpe *bpe = bpe_new(&(Vocab)VOCAB_OF_GPT2, &err);
+    assert_ok(bpe, err);
+    for (uint64_t seed = 0; seed < 300; seed++) {
+        char word[2000];
+        const char *letters = alphabets[seed % COUNT_OF(alphabets)];
+        const size_t size = 1 + random_bits(0, seed) % (seed < 240 ? 20 : sizeof word);
+        for (size_t i = 0; i < size; i++) word[i] = letters[random_bits(seed, i) % strlen(letters)];
+        assert_merges_as_defined(bpe, (Span){word, size});
+    }
+    bpe_free(bpe);
+}
+
+/* In this table later letters pair first, so the word's end decides its tokens far back, across a window's seam. */
+static void a_seam_is_reopened_as_far_as_it_must_be(void **state) {
+    Error err;
+    Buffer merges = {0};
+    for (char letter = 'y'; letter >= 'b'; letter--)
+        assert_ok(buffer_printf(&merges, &err, "%c %c\n", letter, letter + 1), err);
+    Bpe *bpe = bpe_new(&(Vocab){VOCAB_MERGES, 256 + 24 + 1, 256 + 24, merges.data}, &err);
+    assert_ok(bpe, err);
+    for (size_t lead = 485; lead < 515; lead++) {
+        char word[600];
+        sprintf((char *)memset(word, 'a', lead) + lead, "bcdefghijklmnopqrstuvwxyz");
+        assert_merges_as_defined(bpe, span_of(word));
+    }
+    bpe_free(bpe);
+    buffer_free(&merges);
+}
+
+/* More distinct words than the cache holds, so that it fills, is emptied, and fills again. */
+static void a_full_cache_changes_no_id(void **state) {
+    Error err;
+    Tokenizer *tokenizer = tokenizer_new(&(Vocab)VOCAB_OF_GPT2, &err);
+    assert_ok(tokenizer, err);
+    Ids ids = {0};
+    for (uint64_t i = 0; i < 1000000; i++) {
+        char word[32];
+        int32_t expected[32];
+        const int size =
+            sprintf(word, "%llu", (unsigned long long)random_bits(1, i % 4 ? i : i % 1000) >> (i % 8 ? 30 : 0));
+        ids_resize(&ids, 0);
+        assert_ok(tokenizer_encode(tokenizer, span_of(word), &ids, &err), err);
+        const int64_t count = bpe_merge(tokenizer_bpe(tokenizer), (Span){word, (size_t)size}, expected, &err);
+        if (count != ids_count(&ids) || memcmp(expected, ids.bytes.data, ids.bytes.size) != 0) stop_test("%s", word);
+        if (i % 100000 == 0) tokenizer_refresh(tokenizer);
+    }
+    ids_free(&ids);
     tokenizer_free(tokenizer);
 }
 
@@ -76,7 +178,11 @@ static void broken_characters_are_mended_as_unicode_recommends(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(words_are_cut_by_gpt2s_rule),
-        cmocka_unit_test(text_in_pieces_gives_the_ids_of_the_whole_and_they_spell_it),
+        cmocka_unit_test(the_fast_split_is_the_plain_one),
+        cmocka_unit_test(text_that_is_cut_gives_the_ids_of_the_whole_and_they_spell_it),
+        cmocka_unit_test(words_of_any_length_merge_as_defined),
+        cmocka_unit_test(a_seam_is_reopened_as_far_as_it_must_be),
+        cmocka_unit_test(a_full_cache_changes_no_id),
         cmocka_unit_test(broken_characters_are_mended_as_unicode_recommends),
     };
     return cmocka_run_group_tests_name("text", tests, NULL, NULL);
