@@ -7,6 +7,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 
 # Public files for check-reference; pipelines/fetch.sh gets what it can of those that are not there.
 DATA ?= ../shared/data
+FETCHED := $(or $(LMPIPE_DATA),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lmpipe)
 
 C_FILES = $(shell find kernels lib tools tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 SHELL_FILES = .ci/run $(shell find lib pipelines tests -name '*.sh' -o -name '*.bash' -o -name '*.bats')
@@ -77,21 +78,23 @@ ifneq ($(CUDA_INCLUDE),)
 endif
 	shellcheck -x $(SHELL_FILES)
 	mandoc -T lint -W warning man/*
-	tests/venv.sh lint ruff check --no-cache --config tests/ruff.toml lib tests
-	tests/venv.sh lint ruff format --no-cache --config tests/ruff.toml --check lib tests
+	tests/venv.sh lint ruff check --no-cache --config tests/ruff.toml lib pipelines tests
+	tests/venv.sh lint ruff format --no-cache --config tests/ruff.toml --check lib pipelines tests
 	tests/venv.sh lint mypy --strict --ignore-missing-imports --cache-dir $(BUILD)/mypy $(shell find lib pipelines -name '*.py')
 
 format:
 	clang-format -i $(C_FILES)
-	tests/venv.sh lint ruff format --no-cache --config tests/ruff.toml lib tests
+	tests/venv.sh lint ruff format --no-cache --config tests/ruff.toml lib pipelines tests
 
 check-reference:
-	@pipelines/setup.sh build python
+	@pipelines/setup.sh build prose python
 	@$(MAKE) $(JOBS) programs
-	LMPIPE_BUILD="$(abspath $(BUILD))" DATA="$(abspath $(DATA))" CUDA_INCLUDE="$(CUDA_INCLUDE)" CUDA_VISIBLE_DEVICES= \
+	LMPIPE_BUILD="$(abspath $(BUILD))" DATA="$(abspath $(DATA))" FETCHED="$(FETCHED)" PYTHONPATH=tests/bench CUDA_INCLUDE="$(CUDA_INCLUDE)" CUDA_VISIBLE_DEVICES= \
 	    tests/venv.sh reference pytest -p no:cacheprovider -v -rP --show-capture=stdout tests/reference
 
 bench:
-	@pipelines/setup.sh build python
+	@pipelines/setup.sh build prose python
 	@$(MAKE) $(JOBS) programs
+	@pipelines/fetch.sh gpt2
+	tests/venv.sh reference python tests/bench/tokenizing.py $(BUILD)/bin "$(FETCHED)/gpt2"
 	tests/venv.sh reference python tests/bench/training.py $(BUILD)/bin

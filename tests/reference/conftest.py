@@ -18,8 +18,7 @@ def tool():
 
 def fetched(name):
     subprocess.run([ROOT / "pipelines/fetch.sh", name], check=True)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lmpipe")
-    return Path(os.environ.get("LMPIPE_DATA") or cache)
+    return Path(os.environ["FETCHED"])
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,88 @@
+"""Real corpora's files beside Python's json and tiktoken, and the scripts that need duckdb."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import duckdb
+import pytest
+
+WEB = Path(os.environ["DATA"], "web")
+needs_samples = pytest.mark.skipif(not WEB.exists(), reason="DATA has no web folder")
+
+
+def ids_in(output):
+    return [list(map(int, line.split())) for line in output.splitlines()]
+
+
+@pytest.fixture
+def shell(tmp_path):
+    def run(command):
+        path = f"{os.environ['LMPIPE_BUILD']}/bin:{Path(__file__).parents[2]}/pipelines:{Path(sys.executable).parent}"
+        environment = os.environ | {"PATH": f"{path}:{os.environ['PATH']}"}
+        return subprocess.check_output(["bash", "-o", "pipefail", "-c", command], cwd=tmp_path, env=environment)
+
+    return run
+
+
+def write_parquet(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    duckdb.sql("SELECT unnest(?) AS text, 0.5 AS score", params=[texts]).write_parquet(str(path))
+
+
+@needs_samples
+@pytest.mark.parametrize("name", ["c4-sample.01.json.gz", "dolma_cc_en_head-0091.jsonl.gz", "fineweb_10docs.jsonl"])
+def test_json_lines_give_tiktokens_ids(tool, encoding, name):
+    with (gzip.open if name.endswith(".gz") else open)(WEB / name, "rt", encoding="utf-8") as file:
+        expected = [encoding.encode_ordinary(json.loads(line)["text"]) for line in file]
+    assert len(expected) == 10
+    assert ids_in(tool("tokenize", "--ids", WEB / name)) == expected
+
+
+@needs_samples
+def test_the_line_that_is_offered_for_parquet_works(shell, encoding):
+    path = WEB / "fineweb_style.parquet"
+    offered = shell(f"tokenize --count {path} 2>&1 || true").decode().splitlines()[-1]
+    expected = [encoding.encode_ordinary(text) for (text,) in duckdb.sql(f"SELECT text FROM '{path}'").fetchall()]
+    assert ids_in(shell(f"{offered} --ids")) == expected
+
+
+def test_every_character_survives_json_escapes(tool):
+    text = "".join(chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000)
+    same = (
+        tool("tokenize", "--decode", stdin=tool("tokenize", stdin=json.dumps({"text": text}).encode())) == text.encode()
+    )
+    assert same
+
+
+@pytest.mark.parametrize("script", ["fineweb-edu.sh", "openwebtext.sh"])
+def test_parquet_files_become_shards_in_order(shell, encoding, tmp_path, script):
+    texts = [f'Page {n}: é\n"quoted"' for n in range(300_000)]
+    write_parquet(tmp_path / "it's here/sample/10BT/000_00000.parquet", texts[:250_000])
+    write_parquet(tmp_path / "it's here/sample/10BT/001_00000.parquet", texts[250_000:])
+    shell(f'{script} "it\'s here" data --val-fraction 0')
+    same = ids_in(shell("shard --cat data | tokenize --decode --ids")) == list(map(encoding.encode_ordinary, texts))
+    assert same
+
+
+def test_wikitext_rows_become_articles(shell, encoding, tmp_path):
+    first, second = [" = One = \n", "", " Text . \n", " = = Part = = \n", " More . \n"], [" = Two = \n", " End . \n"]
+    folder = tmp_path / "copy/wikitext-103-raw-v1"
+    write_parquet(folder / "train-00000-of-00002.parquet", ["", *first[:3]])
+    write_parquet(folder / "train-00001-of-00002.parquet", first[3:] + second)
+    write_parquet(folder / "validation-00000-of-00001.parquet", second)
+    write_parquet(folder / "test-00000-of-00001.parquet", ["unseen"])
+    manifest = json.loads(shell("wikitext.sh copy data --json"))
+    expected = [encoding.encode_ordinary("".join(rows)) for rows in (first, second)]
+    assert ids_in(shell("shard --cat data | tokenize --decode --ids")) == expected
+    assert manifest["val"]["tokens"] == 1 + len(expected[1])
+
+
+def test_numpys_own_arrays_are_shards(shell, tmp_path):
+    import numpy
+
+    numpy.save(tmp_path / "edufineweb_train_000001", numpy.array([50256, 1, 2, 50256, 3], dtype=numpy.uint16))
+    assert ids_in(shell("shard --cat . | tokenize --decode --ids")) == [[1, 2], [3]]
