@@ -13,6 +13,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "kernels/dropout.h"
 
 #include <stddef.h>
 #include <stdint.h>
@@ -21,17 +22,17 @@ enum { DEVICE_ALIGNMENT = 256 };
 
 typedef struct Device Device;
 
-/* Reals are bf16 under BF16, and otherwise floats, which TF32 rounds for matrix products only. Sums are never narrower
-   than floats. */
-typedef enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_TF32, PRECISION_BF16 } Precision;
-#define PRECISION_CHOICES "auto|fp32|tf32|bf16"
+/* Reals are 16 bits under BF16 and FP16, and otherwise floats, which TF32 rounds for matrix products only. Sums are
+   never narrower than floats. */
+typedef enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_TF32, PRECISION_BF16, PRECISION_FP16 } Precision;
+#define PRECISION_CHOICES "auto|fp32|tf32|bf16|fp16"
 
 /* out = token_table[id] + position_table[first_position + place in the row] */
 typedef struct {
     void *out;                  /* (N, width) */
     const int32_t *ids;         /* (N) */
     const void *token_table;    /* (vocabulary, width) */
-    const void *position_table; /* (context, width) */
+    const void *position_table; /* (context, width), or NULL */
     int64_t rows, length, width, first_position;
 } Embed;
 
@@ -40,14 +41,15 @@ typedef struct {
     const void *d_out;
 } EmbedGrad;
 
-/* sum = in + branch; out = LayerNorm(sum). Without a branch, sum is `in` and is not written. */
+/* sum = in + branch; out = LayerNorm(sum), or RMSNorm(sum). Without a branch, sum is `in` and is not written. */
 typedef struct {
     void *out, *sum;           /* (N, width); sum may be in */
     float *stats;              /* (N, 2): the mean and 1 / deviation, kept for the backward pass */
     const void *in, *branch;   /* (N, width) */
-    const void *weight, *bias; /* (width) */
+    const void *weight, *bias; /* (width); bias, and then d_bias, may be NULL */
     int64_t tokens, width;
     float epsilon;
+    bool rms; /* the mean is taken to be 0 */
 } Norm;
 
 typedef struct {
@@ -56,7 +58,7 @@ typedef struct {
     const void *d_out;
 } NormGrad;
 
-typedef enum { ACTIVATION_NONE, ACTIVATION_GELU_TANH } Activation;
+typedef enum { ACTIVATION_NONE, ACTIVATION_GELU_TANH, ACTIVATION_GELU } Activation;
 
 /* out = activation(in weight^T + bias) */
 typedef struct {
@@ -78,13 +80,42 @@ typedef struct {
     const Linear *source; /* the layer with an activation that made `in`, or NULL; a host pointer */
 } LinearGrad;
 
-/* Causal attention within each row: out = softmax(scale q k^T) v */
+/* out = the first half of each token's `in`, times SiLU of the second */
+typedef struct {
+    void *out;      /* (N, width) */
+    const void *in; /* (N, 2, width) */
+    int64_t tokens, width;
+} Swiglu;
+
+typedef struct {
+    void *d_in;
+    const void *d_out;
+} SwigluGrad;
+
+/* out = dropout(in), with a stream for each token. The same call on a gradient is its backward pass. */
+typedef struct {
+    void *out; /* (N, width); may be in */
+    const void *in;
+    int64_t tokens, width;
+    Dropout dropout;
+} Drop;
+
+/* Turns q and k in place, pairing element i of a head with i + head_size / 2. Turning `back` is its backward pass. */
+typedef struct {
+    void *qkv;          /* (N, 3, heads, head_size) */
+    const float *turns; /* (position, 2, head_size / 2): the cosines, then the sines */
+    int64_t rows, length, heads, head_size, first_position;
+    bool back;
+} Rope;
+
+/* Causal attention within each row: out = dropout(softmax(scale q k^T)) v */
 typedef struct {
     void *out;       /* (N, heads, head_size) */
     float *log_sums; /* (rows, heads, length): the log of each softmax's denominator, kept for the backward pass */
     const void *qkv; /* (N, 3, heads, head_size) */
     int64_t rows, length, heads, head_size;
     float scale;
+    Dropout dropout; /* a stream for each row and head; none with a cache */
 } Attention;
 
 typedef struct {
@@ -116,6 +147,7 @@ typedef struct {
     const float *weights;   /* (N) */
     void *d_in;             /* with d_weight; both NULL for the losses alone */
     float *d_weight;
+    float *hits; /* (N): 1 where no logit is above the target's and the weight is not 0, and otherwise 0; or NULL */
 } HeadLoss;
 
 /* A stretch of the flat parameter arrays with its own decay. */
@@ -124,7 +156,8 @@ typedef struct {
     float weight_decay;
 } AdamSpan;
 
-/* One AdamW update with the gradient's norm clipped to `clip` (0: not clipped). The gradients are zero afterwards.
+/* One AdamW update. The gradient is divided by `loss_scale`, then its norm is clipped to `clip` and each element to
+   `clip_value`; any of the three may be 0 for none. The gradients are zero afterwards.
    If the norm is not finite, nothing else changes. */
 typedef struct {
     float *weights, *gradients, *first_moment, *second_moment;
@@ -133,12 +166,12 @@ typedef struct {
     const AdamSpan *spans;      /* a host pointer */
     int64_t span_count;
     int64_t update; /* counted from 1, for the bias correction */
-    double lr, beta1, beta2, epsilon, clip;
+    double lr, beta1, beta2, epsilon, clip, clip_value, loss_scale;
 } AdamW;
 
 /* The largest sizes that the operations will be given. */
 typedef struct {
-    int64_t tokens, length, width, heads, mlp_width, vocab;
+    int64_t tokens, length, width, heads, mlp_width, vocab; /* mlp_width counts both halves of a SwiGLU */
     bool backward;
 } Extent;
 
@@ -165,6 +198,10 @@ typedef struct {
     void (*norm_backward)(Device *, const Norm *, const NormGrad *);
     void (*linear)(Device *, const Linear *);
     void (*linear_backward)(Device *, const Linear *, const LinearGrad *);
+    void (*swiglu)(Device *, const Swiglu *);
+    void (*swiglu_backward)(Device *, const Swiglu *, const SwigluGrad *);
+    void (*drop)(Device *, const Drop *);
+    void (*rope)(Device *, const Rope *);
     void (*attention)(Device *, const Attention *);
     void (*attention_backward)(Device *, const Attention *, const AttentionGrad *);
 
@@ -185,7 +222,8 @@ struct Device {
     size_t real_size;
     double peak_flops;    /* of matrix products in this precision; 0 if unknown */
     int64_t memory_bytes; /* the most that `reserve` could give */
-    int64_t pass_tokens;  /* a pass of more tokens than this is no faster */
+    bool uses_host_memory;
+    int64_t pass_tokens; /* a pass of more tokens than this is no faster */
 
     /* Scratch memory for the operations. The caller provides it, so that one plan covers all memory. */
     void *workspace;
@@ -200,7 +238,7 @@ typedef struct {
 
 /* A back end that is loaded with dlopen exports one DeviceModule under this name. */
 #define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
-enum { DEVICE_MODULE_VERSION = 2 }; /* rises with every change to this file */
+enum { DEVICE_MODULE_VERSION = 3 }; /* rises with every change to this file */
 
 typedef struct {
     int version;

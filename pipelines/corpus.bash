@@ -11,8 +11,8 @@ stop() {
 
 # Sets $files to those under $folder whose names match any of the patterns, in a fixed order.
 find_files() {
-    local tests=(-false) pattern
-    for pattern; do tests+=(-o -name "$pattern"); done
+    local tests=(-false) name
+    for name; do tests+=(-o -name "$name"); done
     mapfile -d '' files < <(find -L "$folder" -mindepth 1 -name '.*' -prune -o -type f \( "${tests[@]}" \) -print0 | LC_ALL=C sort -zV)
     ((${#files[@]}))
 }

@@ -26,7 +26,7 @@ test:
 # A sanitizer's report must not pass for a tool's own status 1.
 run-tests: export ASAN_OPTIONS = exitcode=99
 run-tests: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
-run-tests: $(TOOLS) $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
+run-tests: $(TOOLS) $(BUILD)/tests/faults.so $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
 	@set -e; for test in $(UNIT_TESTS); do $$test; done
 	$(OPS_DRIVER)
 	$(OPS_DRIVER) $(WIDE_MODULE)
@@ -57,6 +57,10 @@ $(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o $(BUILD)/obj/tests/unit/
 $(OPS_DRIVER): $(call objects,$(filter-out %_module.c,$(wildcard tests/ops/*.c))) $(LIBRARY)
 	@mkdir -p $(@D)
 	@$(LINK) -o $@ $^ $(LIBS) -lcmocka
+
+$(BUILD)/tests/faults.so: tests/cli/faults.c
+	@mkdir -p $(@D)
+	@$(CC) $(LANGUAGE) $(WARNINGS) -fPIC -shared -o $@ $<
 
 ISA_wide := -DLANES=16 -ffp-contract=off -Wno-psabi
 $(eval $(call isa_rule,wide))

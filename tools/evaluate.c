@@ -4,6 +4,7 @@
 #include "eval/task.h"
 #include "model/device.h"
 
+#include <stdio.h>
 #include <string.h>
 
 typedef struct {
@@ -55,7 +56,7 @@ static bool evaluate(const Options *opt, const TaskList *tasks, const char *mode
         Json *result = task_run(tasks->items[i], &job, err);
         ok = result != NULL;
         progress_clear();
-        if (ok && !opt->json) task_print(result);
+        if (ok && !opt->json) printf("%s  %s\n", job.file->path.text, task_describe(result).text), fflush(stdout);
         (ok && opt->json ? json_print : json_free)(result);
     }
     model_file_close(job.file);

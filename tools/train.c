@@ -16,7 +16,7 @@ int main(int argc, char **argv) {
     static const Tool tool = {
         .name = "train",
         .usage = "--shards DIR --ckpt DIR [OPTION...]",
-        .summary = "Train a GPT-2 model, or resume the run in the --ckpt folder.",
+        .summary = "Train a GPT-style model, or resume the run in the --ckpt folder.",
         .examples = "  train --shards data/ --ckpt out/\n"
                     "  train --shards web/:3 --shards books/:1 --ckpt out/\n"
                     "  train --shards data/ --preset gpt2 --dry-run\n"

@@ -34,6 +34,7 @@ Device *cpu_open_with(const CpuInstructionSet *set, const DeviceRequest *request
                            .precision = PRECISION_FP32,
                            .real_size = sizeof(float),
                            .memory_bytes = machine_memory(""),
+                           .uses_host_memory = true,
                            .pass_tokens = 2048};
     snprintf(cpu->device.description, sizeof cpu->device.description, "CPU (%s, %s)", set->name,
              label_counted(pool_threads(pool), "thread").text);

@@ -44,7 +44,7 @@ struct Stretch {
 };
 
 struct Rates {
-    float beta1, beta2, rest1, rest2, epsilon, clip;
+    float beta1, beta2, rest1, rest2, epsilon, clip, limit, unscale;
     float step, unbias; /* factors on the update and on sqrt(second moment) */
 };
 
@@ -54,16 +54,16 @@ template <typename Real> __global__ void update(AdamW op, Rates rates, const Str
         if (index + step < count && stretches[index + step].first_block <= blockIdx.x) index += step;
     }
     const Stretch own = stretches[index];
-    const float norm = sqrtf((float)*op.grad_squares),
-                clip = rates.clip > 0 ? fminf(1, rates.clip / (norm + 1e-6F)) : 1;
+    const float norm = sqrtf((float)*op.grad_squares) * rates.unscale,
+                clip = rates.unscale * (rates.clip > 0 ? fminf(1, rates.clip / (norm + 1e-6F)) : 1);
     visit_floats(own.begin + (thread_item() - own.first_block * BLOCK) * WIDE, own.end, [&](auto zeros, int64_t at) {
         using P = decltype(zeros);
         const P gradient = P::load(op.gradients, at);
         P w = P::load(op.weights, at), m = P::load(op.first_moment, at), v = P::load(op.second_moment, at);
         zeros.store(op.gradients, at);
-        if (!isfinite(norm)) return;
+        if (!isfinite(*op.grad_squares)) return;
         unrolled_for (int i = 0; i < P::SIZE; i++) {
-            const float g = gradient[i] * clip;
+            const float g = fminf(fmaxf(gradient[i] * clip, -rates.limit), rates.limit);
             m[i] = m[i] * rates.beta1 + g * rates.rest1;
             v[i] = v[i] * rates.beta2 + g * g * rates.rest2;
             w[i] = w[i] * own.shrink - rates.step * m[i] / (sqrtf(v[i]) * rates.unbias + rates.epsilon);
@@ -100,6 +100,8 @@ void gpu_adamw(Device *device, const AdamW *op) {
                          (float)(1 - op->beta2),
                          (float)op->epsilon,
                          (float)op->clip,
+                         op->clip_value ? (float)op->clip_value : INFINITY,
+                         op->loss_scale ? (float)(1 / op->loss_scale) : 1,
                          (float)(op->lr / (1 - pow(op->beta1, (double)op->update))),
                          (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update)))};
     for (int64_t first = 0; first < op->span_count; first += SPANS_AT_ONCE) {

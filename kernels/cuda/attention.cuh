@@ -4,6 +4,8 @@
 
        d_scores = p * (d_out v^T - delta)      d_q = scale d_scores k      d_k = scale d_scores^T q      d_v = p^T d_out
 
+   Dropout's factors multiply p in d_v, and d_out v^T in d_scores.
+
    One kernel owns queries and makes d_q; another owns keys and makes d_k and d_v. Each computes p again from the saved
    log sums. That is seven products in place of five, but every sum has one owner, so none needs atomics. */
 #pragma once
@@ -48,6 +50,11 @@ template <typename Real> struct OneHead {
     INLINE float log_sum(int query) const { return query < all.op.length ? log_sums()[query] : 0; }
     INLINE float delta(int query) const { return query < all.op.length ? deltas()[query] : 0; }
 
+    INLINE DropoutStream dropout() const { return dropout_stream(all.op.dropout, index); }
+    INLINE float kept(DropoutStream stream, int query, int key) const {
+        return dropout_factor(stream, dropout_place(query, key, all.op.length));
+    }
+
   private:
     INLINE int64_t width() const { return all.op.heads * all.op.head_size; }
 
@@ -58,7 +65,7 @@ template <typename Real> struct OneHead {
     }
 };
 
-/* On tensor cores, in bf16, for head sizes 32, 64 and 128. */
+/* On tensor cores, in 16 bits, for head sizes 32, 64 and 128. */
 bool flash_applies(const Gpu *gpu, int64_t head_size);
 void flash_forward(Gpu *gpu, const Attending &all);
 void flash_backward(Gpu *gpu, const Attending &all);

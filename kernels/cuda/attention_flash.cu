@@ -6,28 +6,31 @@ namespace {
 
 /* Taller strips use each loaded fragment more often. These are as tall as registers allow, and keep shared memory
    within the 99 KB of the smallest card. The launch bounds ask for two blocks at once, or ptxas spills to fit three. */
-template <int HEAD_SIZE, bool BACKWARD> struct Geometry {
-    static constexpr int SIZE = HEAD_SIZE, STRIP = SIZE <= 64 ? 32 : 16, OWN = TENSOR_WARPS * STRIP,
-                         STEP = BACKWARD ? 32 : 64;
-    using Scores = Strip<STRIP, STEP>;
-    using Vectors = Strip<STRIP, SIZE>;
+template <typename Stored, int HEAD_SIZE, bool BACKWARD, bool WITH_DROPOUT> struct Geometry {
+    using Real = Stored;
+    static constexpr bool DROPS = WITH_DROPOUT;
+    static constexpr int SIZE = HEAD_SIZE, STRIP = SIZE <= 64 && !DROPS ? 32 : 16, OWN = TENSOR_WARPS * STRIP;
+    static constexpr int STEP = !BACKWARD ? 64 : SIZE == 128 && DROPS ? 16 : 32;
+    using Scores = Strip<Real, STRIP, STEP>;
+    using Vectors = Strip<Real, STRIP, SIZE>;
 
     struct Stage {
-        SharedTile<STEP, SIZE> scored, weighed; /* k and v; or where the block owns keys, q and d_out */
-        float log_sums[STEP], deltas[STEP];     /* only where it owns keys */
+        SharedTile<Real, STEP, SIZE> scored, weighed; /* k and v; or where the block owns keys, q and d_out */
+        float log_sums[STEP], deltas[STEP];           /* only where it owns keys */
     };
 
     struct Shared {
-        SharedTile<OWN, SIZE> own[BACKWARD ? 2 : 1];
+        SharedTile<Real, OWN, SIZE> own[BACKWARD ? 2 : 1];
         Stage stages[2];
     };
 };
 
-/* Streams the keys and values that the queries from `own` attend to, and calls use(scores, stage) with their scores. */
-template <typename G, typename Use> INLINE void each_key_tile(const OneHead<bf16> &head, int own, Use use) {
+/* Streams the keys and values that the queries from `own` attend to, and calls use(scores, stage, first) with their
+ * scores. */
+template <typename G, typename Use> INLINE void each_key_tile(const OneHead<typename G::Real> &head, int own, Use use) {
     using Scores = typename G::Scores;
     auto &shared = shared_as<typename G::Shared>();
-    const Rows<bf16> k = head.k(), v = head.v();
+    const auto k = head.k(), v = head.v();
     const int position = head.all.past + own, earliest = position + Scores::first_row();
     stream_tiles<G::STEP>(
         shared.stages, 0, min(position + G::OWN, k.count),
@@ -40,8 +43,22 @@ template <typename G, typename Use> INLINE void each_key_tile(const OneHead<bf16
                     if (first + Scores::column_of(i) > position + Scores::row_of(slot)) scores(slot, i) = -INFINITY;
                 });
             }
-            use(scores, stage);
+            use(scores, stage, first);
         });
+}
+
+/* Calls `apply` with each score's place and its dropout factor. The block's rows are queries, or else keys. */
+template <typename G, bool OWNS_QUERIES, typename Apply>
+INLINE void each_factor(const OneHead<typename G::Real> &head, int own, int first, Apply apply) {
+    using Scores = typename G::Scores;
+    const DropoutStream stream = head.dropout();
+    Scores::each([&](int slot, int i) {
+        const int ours = own + Scores::row_of(slot), theirs = first + Scores::column_of(i);
+        apply(slot, i,
+              !G::DROPS      ? 1
+              : OWNS_QUERIES ? head.kept(stream, ours, theirs)
+                             : head.kept(stream, theirs, ours));
+    });
 }
 
 /* Later queries have more keys, so their blocks go first. */
@@ -49,7 +66,7 @@ template <typename G> INLINE int first_query(int tiles) { return (tiles - 1 - bl
 
 template <typename G> __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_attend(Attending all, int tiles) {
     using Scores = typename G::Scores;
-    const OneHead<bf16> head = {all, blockIdx.x / tiles};
+    const OneHead<typename G::Real> head = {all, blockIdx.x / tiles};
     const int own = first_query<G>(tiles);
     const float scale = all.op.scale * LOG2_E;
     auto &q = shared_as<typename G::Shared>().own[0];
@@ -58,7 +75,7 @@ template <typename G> __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash
     typename G::Vectors out = {};
     float peaks[Scores::SLOTS], totals[Scores::SLOTS] = {};
     unrolled_for (float &peak : peaks) peak = -INFINITY;
-    each_key_tile<G>(head, own, [&](Scores &p, auto &stage) {
+    each_key_tile<G>(head, own, [&](Scores &p, auto &stage, int first) {
         unrolled_for (int slot = 0; slot < Scores::SLOTS; slot++) {
             float peak = -INFINITY;
             unrolled_for (int i = 0; i < G::STEP / 4; i++) peak = fmaxf(peak, p(slot, i));
@@ -70,6 +87,7 @@ template <typename G> __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash
             unrolled_for (int i = 0; i < G::STEP / 4; i++)
                 totals[slot] += p(slot, i) = fast_exp2(p(slot, i) * scale - peak);
         }
+        each_factor<G, true>(head, own, first, [&](int slot, int i, float kept) { p(slot, i) *= kept; });
         out.add_product(p, stage.weighed);
     });
 
@@ -86,7 +104,7 @@ template <typename G> __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash
 template <typename G>
 __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_query_gradient(Attending all, int tiles) {
     using Scores = typename G::Scores;
-    const OneHead<bf16> head = {all, blockIdx.x / tiles};
+    const OneHead<typename G::Real> head = {all, blockIdx.x / tiles};
     const int own = first_query<G>(tiles);
     const float scale = all.op.scale * LOG2_E;
     auto &shared = shared_as<typename G::Shared>();
@@ -100,10 +118,10 @@ __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_query_gradient(Attend
         log_sums[slot] = head.log_sum(own + Scores::row_of(slot)) * LOG2_E;
         deltas[slot] = head.delta(own + Scores::row_of(slot));
     }
-    each_key_tile<G>(head, own, [&](Scores &scores, auto &stage) {
+    each_key_tile<G>(head, own, [&](Scores &scores, auto &stage, int first) {
         Scores d = Scores::dots(d_out, stage.weighed);
-        Scores::each([&](int slot, int i) {
-            d(slot, i) = fast_exp2(scores(slot, i) * scale - log_sums[slot]) * (d(slot, i) - deltas[slot]);
+        each_factor<G, true>(head, own, first, [&](int slot, int i, float kept) {
+            d(slot, i) = fast_exp2(scores(slot, i) * scale - log_sums[slot]) * (d(slot, i) * kept - deltas[slot]);
         });
         d_q.add_product(d, stage.scored);
     });
@@ -114,8 +132,8 @@ __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_query_gradient(Attend
 template <typename G>
 __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_key_gradient(Attending all, int tiles) {
     using Scores = typename G::Scores;
-    const OneHead<bf16> head = {all, blockIdx.x / tiles};
-    const Rows<bf16> q = head.q(), d_out = head.d_out();
+    const OneHead<typename G::Real> head = {all, blockIdx.x / tiles};
+    const auto q = head.q(), d_out = head.d_out();
     const int own = blockIdx.x % tiles * G::OWN, earliest = own + Scores::first_row();
     const float scale = all.op.scale * LOG2_E;
     auto &shared = shared_as<typename G::Shared>();
@@ -145,10 +163,13 @@ __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_key_gradient(Attendin
                     if (first + Scores::column_of(i) < own + Scores::row_of(slot)) p(slot, i) = 0;
                 });
             }
-            d_v.add_product(p, stage.weighed);
+            if (!G::DROPS) d_v.add_product(p, stage.weighed); /* before d takes its registers */
             Scores d = Scores::dots(v, stage.weighed);
-            Scores::each(
-                [&](int slot, int i) { d(slot, i) = p(slot, i) * (d(slot, i) - stage.deltas[Scores::column_of(i)]); });
+            each_factor<G, false>(head, own, first, [&](int slot, int i, float kept) {
+                d(slot, i) = p(slot, i) * (d(slot, i) * kept - stage.deltas[Scores::column_of(i)]);
+                p(slot, i) *= kept;
+            });
+            if (G::DROPS) d_v.add_product(p, stage.weighed);
             d_k.add_product(d, stage.scored);
         });
     d_k.store(head.d_k(), own, all.op.scale, k);
@@ -162,10 +183,19 @@ template <typename G, auto Kernel> void launch_tiles(Gpu *gpu, const char *name,
                    tiles);
 }
 
-template <bool BACKWARD, typename Use> void with_geometry(int64_t head_size, Use use) {
-    if (head_size == 32) use(Geometry<32, BACKWARD>{});
-    if (head_size == 64) use(Geometry<64, BACKWARD>{});
-    if (head_size == 128) use(Geometry<128, BACKWARD>{});
+template <typename Real, bool BACKWARD, bool DROPS, typename Use> void with_head_size(int64_t size, Use use) {
+    if (size == 32) use(Geometry<Real, 32, BACKWARD, DROPS>{});
+    if (size == 64) use(Geometry<Real, 64, BACKWARD, DROPS>{});
+    if (size == 128) use(Geometry<Real, 128, BACKWARD, DROPS>{});
+}
+
+template <bool BACKWARD, typename Use> void with_geometry(const Gpu *gpu, const Attention &op, Use use) {
+    const auto with_real = [&](auto real) {
+        using Real = decltype(real);
+        op.dropout.rate != 0 ? with_head_size<Real, BACKWARD, true>(op.head_size, use)
+                             : with_head_size<Real, BACKWARD, false>(op.head_size, use);
+    };
+    gpu->precision == PRECISION_BF16 ? with_real(bf16{}) : with_real(fp16{});
 }
 
 } // namespace
@@ -175,14 +205,14 @@ bool flash_applies(const Gpu *gpu, int64_t head_size) {
 }
 
 void flash_forward(Gpu *gpu, const Attending &all) {
-    with_geometry<false>(all.op.head_size, [&](auto geometry) {
+    with_geometry<false>(gpu, all.op, [&](auto geometry) {
         using G = decltype(geometry);
         launch_tiles<G, flash_attend<G>>(gpu, "flash attention", all);
     });
 }
 
 void flash_backward(Gpu *gpu, const Attending &all) {
-    with_geometry<true>(all.op.head_size, [&](auto geometry) {
+    with_geometry<true>(gpu, all.op, [&](auto geometry) {
         using G = decltype(geometry);
         launch_tiles<G, flash_query_gradient<G>>(gpu, "flash attention: d_q", all);
         launch_tiles<G, flash_key_gradient<G>>(gpu, "flash attention: d_k, d_v", all);

@@ -103,6 +103,10 @@ template <typename Real> __global__ void __launch_bounds__(BLOCK, 1) tiled_atten
             unrolled_for (int j = 0; j < EACH; j++)
                 out.at[i][j] *= fade, totals[i] += p.at[i][j] = fast_exp(p.at[i][j] - peak);
         }
+        if (all.op.dropout.rate != 0)
+            each([&](int i, int j) {
+                p.at[i][j] *= head.kept(head.dropout(), work.own + row_of(i), first + column_of(j));
+            });
         work.add_product(out, p, head.v(), first);
     }
     unrolled_for (int i = 0; i < EACH; i++) {
@@ -115,10 +119,12 @@ template <typename Real> __global__ void __launch_bounds__(BLOCK, 1) tiled_atten
     work.store(head.out(), out, 1);
 }
 
-/* Turns a dot product of q and k into p, and one of d_out and v into d_scores. */
+/* Turns a dot product of q and k into p after dropout, and one of d_out and v into d_scores. */
 template <typename Real> INLINE void differentiate(const OneHead<Real> &head, int query, int key, float &p, float &d) {
     p = key <= query ? fast_exp(p * head.all.op.scale - head.log_sum(query)) : 0;
-    d = p * (d - head.delta(query));
+    const float kept = head.all.op.dropout.rate != 0 ? head.kept(head.dropout(), query, key) : 1;
+    d = p * (d * kept - head.delta(query));
+    p *= kept;
 }
 
 template <typename Real>

@@ -47,18 +47,17 @@ bool explain_no_code(cudaError_t status, const char *name, int capability, Error
 double peak_flops(const cudaDeviceProp &card, Precision precision) {
     static const struct {
         int capability;
-        double fp32, bf16, tensor_clock;
-    } RATES[] = {{70, 128, 0, 1},     {75, 128, 0, 1},    {80, 128, 2048, 1},
-                 {86, 256, 1024, 1},  {89, 256, 1024, 1}, {90, 256, 4096, 12.0 / 13},
-                 {100, 256, 8192, 1}, {120, 256, 1024, 1}};
+        double fp32, half, tensor_clock;
+    } RATES[] = {{70, 128, 1024, 1}, {75, 128, 1024, 1},         {80, 128, 2048, 1},  {86, 256, 1024, 1},
+                 {89, 256, 1024, 1}, {90, 256, 4096, 12.0 / 13}, {100, 256, 8192, 1}, {120, 256, 1024, 1}};
     int kilohertz = 0;
     cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, 0);
     for (const auto &rate : RATES) {
         if (rate.capability != 10 * card.major + card.minor) continue;
-        const double bf16 = rate.bf16 * rate.tensor_clock / (strstr(card.name, "GeForce") ? 2 : 1);
+        const double half = rate.half * rate.tensor_clock / (strstr(card.name, "GeForce") ? 2 : 1);
         return 1e3 * kilohertz * card.multiProcessorCount *
-               (precision == PRECISION_BF16   ? bf16
-                : precision == PRECISION_TF32 ? bf16 / 2
+               (precision >= PRECISION_BF16   ? half
+                : precision == PRECISION_TF32 ? half / 2
                                               : rate.fp32);
     }
     return 0;
@@ -79,14 +78,14 @@ bool card_open(Gpu *gpu, Precision wanted) {
     if (status != cudaSuccess) return explain_no_code(status, card.name, gpu->capability, err);
 
     /* A new card may be running PTX that was written for an old one. */
-    const bool has_bf16 = code.ptxVersion >= 80;
+    const bool has_bf16 = gpu->has_tensor_code = code.ptxVersion >= 80;
     gpu->precision = wanted != PRECISION_AUTO ? wanted : has_bf16 ? PRECISION_BF16 : PRECISION_FP32;
     const Label precision = choice_word(PRECISION_CHOICES, gpu->precision);
-    if (!has_bf16 && gpu->precision != PRECISION_FP32) {
-        return fail(err, "--precision %s needs sm_80 or later, but the %s runs this build as sm_%d; use fp32",
+    if (!has_bf16 && (gpu->precision == PRECISION_BF16 || gpu->precision == PRECISION_TF32)) {
+        return fail(err, "--precision %s needs sm_80 or later, but the %s runs this build as sm_%d; use fp16 or fp32",
                     precision.text, card.name, code.ptxVersion);
     }
-    gpu->real_size = gpu->precision == PRECISION_BF16 ? 2 : sizeof(float);
+    gpu->real_size = gpu->precision >= PRECISION_BF16 ? 2 : sizeof(float);
     gpu->peak_flops = peak_flops(card, gpu->precision);
     snprintf(gpu->description, sizeof gpu->description, "%.100s (sm_%d, %.4s)", card.name, gpu->capability,
              precision.text);

@@ -29,7 +29,7 @@ CUDA_STAMP := $(BUILD)/obj/cuda-for-$(subst $() ,-,$(strip $(CUDA_ARCH)))
 # Under WERROR, a kernel that spills registers or keeps anything in local memory fails the build.
 CUDA_STRICT := -Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
 CUDA_FLAGS := -std=c++17 -O2 -I. -Ilib $(CUDA_CODE) $(if $(WERROR),$(CUDA_STRICT)) \
-              -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra,-Wno-unused-parameter
+              -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra,-Wno-unused-parameter,-Wno-missing-field-initializers
 
 $(CUDA_STAMP):
 	@mkdir -p $(@D)

@@ -5,20 +5,11 @@
 
 namespace {
 
-/* A thread's place in an array of rows of `width`. */
-struct Place {
-    int64_t row, column;
-};
-
-template <typename P> INLINE Place place_in(int64_t width) {
-    return {thread_item() * P::SIZE / width, thread_item() * P::SIZE % width};
-}
-
 template <typename P> __global__ void look_up(Embed op) {
     const auto [token, column] = place_in<P>(op.width);
     if (token >= op.rows * op.length) return;
     P x = P::load(op.token_table, op.ids[token] * op.width + column);
-    x += P::load(op.position_table, (op.first_position + token % op.length) * op.width + column);
+    if (op.position_table) x += P::load(op.position_table, (op.first_position + token % op.length) * op.width + column);
     x.store(op.out, token * op.width + column);
 }
 
@@ -99,7 +90,8 @@ void gpu_embed_backward(Device *device, const Embed *op, const EmbedGrad *grad) 
         using P = decltype(pack);
         const int64_t row_packs = op->length * op->width / P::SIZE;
         launch<token_gradient<P>>(gpu, "embed: d_tokens", thread_each(op->rows * row_packs), *op, *grad, keys);
-        launch<position_gradient<P>>(gpu, "embed: d_positions", thread_each(row_packs), *op, *grad);
+        if (op->position_table)
+            launch<position_gradient<P>>(gpu, "embed: d_positions", thread_each(row_packs), *op, *grad);
     });
 }
 

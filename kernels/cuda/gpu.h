@@ -22,7 +22,8 @@ struct Profile;
 
 struct Gpu : Device {
     cudaStream_t stream;
-    int capability; /* 90 for sm_90 */
+    int capability;       /* 90 for sm_90 */
+    bool has_tensor_code; /* the code that it runs was built for sm_80 or later */
     bool fast[FAST_PATHS];
     decltype(DeviceRequest::warn) warn;
 
@@ -65,6 +66,10 @@ void gpu_norm(Device *, const Norm *);
 void gpu_norm_backward(Device *, const Norm *, const NormGrad *);
 void gpu_linear(Device *, const Linear *);
 void gpu_linear_backward(Device *, const Linear *, const LinearGrad *);
+void gpu_swiglu(Device *, const Swiglu *);
+void gpu_swiglu_backward(Device *, const Swiglu *, const SwigluGrad *);
+void gpu_drop(Device *, const Drop *);
+void gpu_rope(Device *, const Rope *);
 void gpu_attention(Device *, const Attention *);
 void gpu_attention_backward(Device *, const Attention *, const AttentionGrad *);
 void gpu_attention_cached(Device *, const Attention *, const KeyValueCache *);

@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(MOST_THREADS) cross_entropy(void *logits, int 
     if (weight == 0) {
         for (int id = begin; loss.d_in && id < padded; id += stride) P{}.store(logits, row + id);
         if (threadIdx.x == 0) loss.losses[token] = 0;
+        if (threadIdx.x == 0 && loss.hits) loss.hits[token] = 0;
         return;
     }
 
@@ -42,6 +43,7 @@ __global__ void __launch_bounds__(MOST_THREADS) cross_entropy(void *logits, int 
     auto &scratch = shared_as<float[WARP]>();
     const float top = across_block<Max>(peak, scratch), total = across_block<Sum>(sum * fast_exp(peak - top), scratch);
     if (threadIdx.x == 0) loss.losses[token] = top - target_logit + logf(total);
+    if (threadIdx.x == 0 && loss.hits) loss.hits[token] = target_logit == top;
 
     const float factor = weight / total;
     for (int id = begin; loss.d_in && id < padded; id += stride) {
@@ -60,8 +62,9 @@ template <typename Logit> void score_chunks(Gpu *gpu, const Head &op, const Head
         const Layer layer = {min64(chunk, op.tokens - first), op.width, padded};
         const int64_t offset = first * op.width * (int64_t)gpu->real_size;
         const void *in = static_cast<const char *>(op.in) + offset;
-        const HeadLoss loss = {all.losses + first, all.targets + first, all.weights + first,
-                               all.d_in ? static_cast<char *>(all.d_in) + offset : nullptr, all.d_weight};
+        const HeadLoss loss = {all.losses + first,  all.targets + first,
+                               all.weights + first, all.d_in ? static_cast<char *>(all.d_in) + offset : nullptr,
+                               all.d_weight,        all.hits ? all.hits + first : nullptr};
         matmul(gpu, "head", forward_product(logits, in, op.weight, layer, loss.d_in ? REALS : FLOATS));
         launch<cross_entropy<Pack<Logit, WIDE>>>(gpu, "cross-entropy", {layer.tokens, threads, sizeof(float[WARP])},
                                                  logits, (int)op.vocab, (int)padded, loss);

@@ -5,10 +5,20 @@
 
 namespace {
 
-/* GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
+/* The tanh form: GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
 constexpr float GELU_LINEAR = 1.59576912F, GELU_CUBIC = GELU_LINEAR * 0.044715F;
 
-INLINE float gelu_gate(float x) { return 1 / (1 + fast_exp(-x * (GELU_LINEAR + GELU_CUBIC * x * x))); }
+/* GELU(x) / x */
+INLINE float gelu_gate(float x, Activation form) {
+    return form == ACTIVATION_GELU ? (1 + erff(x * (float)M_SQRT1_2)) / 2
+                                   : 1 / (1 + fast_exp(-x * (GELU_LINEAR + GELU_CUBIC * x * x)));
+}
+
+INLINE float gelu_slope(float x, Activation form) {
+    const float gate = gelu_gate(x, form);
+    if (form == ACTIVATION_GELU) return gate + x * fast_exp(x * x / -2) * (GELU_LINEAR / 4);
+    return gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
+}
 
 /* op.out holds the bare product. */
 template <typename P> __global__ void add_bias_and_activate(Linear op) {
@@ -18,20 +28,18 @@ template <typename P> __global__ void add_bias_and_activate(Linear op) {
     if (op.bias) x += P::load(op.bias, at % op.outputs);
     if (op.activation != ACTIVATION_NONE) {
         if (op.before) x.store(op.before, at);
-        unrolled_for (int i = 0; i < P::SIZE; i++) x[i] *= gelu_gate(x[i]);
+        unrolled_for (int i = 0; i < P::SIZE; i++) x[i] *= gelu_gate(x[i], op.activation);
     }
     x.store(op.out, at);
 }
 
-template <typename P> __global__ void apply_gelu_slope(void *gradient, const void *before, int64_t count) {
+template <typename P>
+__global__ void apply_gelu_slope(void *gradient, const void *before, int64_t count, Activation form) {
     const int64_t at = thread_item() * P::SIZE;
     if (at >= count) return;
     const P x = P::load(before, at);
     P d = P::load(gradient, at);
-    unrolled_for (int i = 0; i < P::SIZE; i++) {
-        const float gate = gelu_gate(x[i]);
-        d[i] *= gate + gate * (1 - gate) * x[i] * (GELU_LINEAR + 3 * GELU_CUBIC * x[i] * x[i]);
-    }
+    unrolled_for (int i = 0; i < P::SIZE; i++) d[i] *= gelu_slope(x[i], form);
     d.store(gradient, at);
 }
 
@@ -52,7 +60,7 @@ void gpu_linear(Device *device, const Linear *op) {
     Gpu *gpu = gpu_of(device);
     const Product product = forward_product(op->out, op->in, op->weight, {op->tokens, op->inputs, op->outputs});
     const bool activates = op->activation != ACTIVATION_NONE, plain = !activates && !op->bias;
-    if (!plain &&
+    if (!plain && op->activation != ACTIVATION_GELU &&
         matmul_fused(gpu, "linear", product, {op->bias, activates ? GELU : NO_GELU, activates ? op->before : nullptr}))
         return;
     matmul(gpu, "linear", product);
@@ -75,14 +83,16 @@ void gpu_linear_backward(Device *device, const Linear *op, const LinearGrad *gra
     }
 
     const Product product = input_gradient_product(grad->d_in, grad->d_out, op->weight, layer);
-    if (grad->source && matmul_fused(gpu, "linear: d_in", product, {nullptr, GELU_SLOPE, grad->source->before})) return;
+    if (grad->source && grad->source->activation == ACTIVATION_GELU_TANH &&
+        matmul_fused(gpu, "linear: d_in", product, {nullptr, GELU_SLOPE, grad->source->before}))
+        return;
     matmul(gpu, "linear: d_in", product);
     if (!grad->source) return;
     with_packs(gpu, op->inputs, [&](auto pack) {
         using P = decltype(pack);
         const int64_t count = op->tokens * op->inputs;
         launch<apply_gelu_slope<P>>(gpu, "GELU's slope", thread_each(count / P::SIZE), grad->d_in, grad->source->before,
-                                    count);
+                                    count, grad->source->activation);
     });
 }
 

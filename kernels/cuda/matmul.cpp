@@ -79,7 +79,9 @@ bool set_pointers(Gpu *gpu, const Plan &plan, const Epilogue &epilogue) {
 
 bool describe(Gpu *gpu, Plan &plan, const Product &p, const Epilogue &epilogue) {
     const CublasLt &lt = gpu->matmuls->lt;
-    const cudaDataType real = gpu->precision == PRECISION_BF16 ? CUDA_R_16BF : CUDA_R_32F;
+    const cudaDataType real = gpu->precision == PRECISION_BF16   ? CUDA_R_16BF
+                              : gpu->precision == PRECISION_FP16 ? CUDA_R_16F
+                                                                 : CUDA_R_32F;
     const cublasComputeType_t compute =
         gpu->precision == PRECISION_TF32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     const auto lay_out = [&](cublasLtMatrixLayout_t *layout, cudaDataType type, int64_t rows, int64_t columns,

@@ -47,6 +47,10 @@ const DeviceOps OPS = {close_gpu,
                        gpu_norm_backward,
                        gpu_linear,
                        gpu_linear_backward,
+                       gpu_swiglu,
+                       gpu_swiglu_backward,
+                       gpu_drop,
+                       gpu_rope,
                        gpu_attention,
                        gpu_attention_backward,
                        gpu_attention_cached,
@@ -70,7 +74,7 @@ Device *open_gpu(const DeviceRequest *request, Error *err) {
     gpu->pass_tokens = 16384;
     bool ok = card_open(gpu, request->precision);
     std::fill_n(gpu->fast, FAST_PATHS, !getenv("LMPIPE_CUDA_SIMPLE"));
-    gpu->fast[FLASH_ATTENTION] &= gpu->precision == PRECISION_BF16;
+    gpu->fast[FLASH_ATTENTION] &= gpu->real_size == 2 && gpu->has_tensor_code;
     ok = ok && gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking), "starting") &&
          staging_open(gpu) && matmuls_open(gpu) && self_test(gpu) && measure_memory(gpu);
     if (ok) return profile_start(gpu), gpu;

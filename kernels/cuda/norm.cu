@@ -1,4 +1,4 @@
-/* The residual addition and LayerNorm. A warp takes a token, and reads it again from the cache for each pass. */
+/* The residual addition and the norm. A warp takes a token, and reads it again from the cache for each pass. */
 #include "kernels/cuda/column_sums.cuh"
 #include "kernels/cuda/reduce.cuh"
 
@@ -25,7 +25,7 @@ template <typename P> __global__ void add_and_norm(Norm op) {
         }
         unrolled_for (int i = 0; i < P::SIZE; i++) sum += x[i];
     });
-    const float mean = mean_across_warp(sum, op);
+    const float mean = op.rms ? 0 : mean_across_warp(sum, op);
     each_pack<P>(op, [&](int64_t column) {
         const P x = P::load(normed(op), row + column);
         unrolled_for (int i = 0; i < P::SIZE; i++) squares += (x[i] - mean) * (x[i] - mean);
@@ -33,7 +33,7 @@ template <typename P> __global__ void add_and_norm(Norm op) {
     const float scale = 1 / sqrtf(mean_across_warp(squares, op) + op.epsilon);
     each_pack<P>(op, [&](int64_t column) {
         const P x = P::load(normed(op), row + column), weight = P::load(op.weight, column);
-        P out = P::load(op.bias, column);
+        P out = op.bias ? P::load(op.bias, column) : P{};
         unrolled_for (int i = 0; i < P::SIZE; i++) out[i] += (x[i] - mean) * scale * weight[i];
         out.store(op.out, row + column);
     });
@@ -58,7 +58,7 @@ template <typename P> __global__ void norm_input_gradient(Norm op, NormGrad grad
                 weight = P::load(op.weight, column);
         unrolled_for (int i = 0; i < P::SIZE; i++) sum += d[i] * weight[i], along += d[i] * weight[i] * u[i];
     });
-    const float mean = mean_across_warp(sum, op), mean_along = mean_across_warp(along, op),
+    const float mean = op.rms ? 0 : mean_across_warp(sum, op), mean_along = mean_across_warp(along, op),
                 scale = op.stats[2 * token + 1];
     each_pack<P>(op, [&](int64_t column) {
         const P u = load_units<P>(op, token, column), d = P::load(grad.d_out, row + column),

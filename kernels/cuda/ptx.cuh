@@ -67,12 +67,20 @@ template <bool TRANSPOSED> __device__ __forceinline__ void load_matrices(uint32_
     }
 }
 
-/* c (16 x 8, float) += a (16 x 16, bf16) b (16 x 8, bf16), spread over the warp. */
+#define MMA(type)                                                                                                      \
+    SINCE_SM80("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                          \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                       \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+/* c (16 x 8, float) += a (16 x 16) b (16 x 8), in bf16 or fp16, spread over the warp. */
+template <bool BF16>
 __device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    SINCE_SM80("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, "
-               "%1, %2, %3};"
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    if constexpr (BF16) {
+        MMA("bf16");
+    } else {
+        MMA("f16");
+    }
 }
 
 #endif

@@ -4,11 +4,13 @@
 #include "kernels/cuda/launch.cuh"
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <math.h>
 #include <string.h>
 #include <type_traits>
 
 using bf16 = __nv_bfloat16;
+using fp16 = __half;
 
 #define unrolled_for _Pragma("unroll") for
 
@@ -22,7 +24,21 @@ template <typename To, typename From> INLINE To same_bits(From from) {
     return to;
 }
 
-INLINE uint32_t two_bf16(float low, float high) { return same_bits<uint32_t>(__floats2bfloat162_rn(low, high)); }
+template <typename Real> INLINE uint32_t two_of(float low, float high) {
+    if constexpr (std::is_same_v<Real, bf16>) {
+        return same_bits<uint32_t>(__floats2bfloat162_rn(low, high));
+    } else {
+        return same_bits<uint32_t>(__floats2half2_rn(low, high));
+    }
+}
+
+template <typename Real> INLINE float one_of(uint32_t two, bool high) {
+    if constexpr (std::is_same_v<Real, bf16>) {
+        return same_bits<float>(high ? two & 0xffff0000 : two << 16);
+    } else {
+        return __half2float(__ushort_as_half((uint16_t)(high ? two >> 16 : two)));
+    }
+}
 
 /* The usual number of neighbours that a thread takes: 16 bytes of bf16, or twice that of floats. */
 constexpr int WIDE = 8;
@@ -55,8 +71,7 @@ template <typename Stored, int COUNT> struct Pack {
         } else {
             const uint4 bits = *(const uint4 *)from;
             const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
-            unrolled_for (int i = 0; i < SIZE; i++)
-                pack[i] = same_bits<float>(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+            unrolled_for (int i = 0; i < SIZE; i++) pack[i] = one_of<Real>(pairs[i / 2], i % 2);
         }
         return pack;
     }
@@ -70,7 +85,8 @@ template <typename Stored, int COUNT> struct Pack {
             ((float4 *)to)[0] = {v[0], v[1], v[2], v[3]};
             ((float4 *)to)[1] = {v[4], v[5], v[6], v[7]};
         } else {
-            *(uint4 *)to = {two_bf16(v[0], v[1]), two_bf16(v[2], v[3]), two_bf16(v[4], v[5]), two_bf16(v[6], v[7])};
+            *(uint4 *)to = {two_of<As>(v[0], v[1]), two_of<As>(v[2], v[3]), two_of<As>(v[4], v[5]),
+                            two_of<As>(v[6], v[7])};
         }
     }
 
@@ -84,11 +100,22 @@ template <typename Stored, int COUNT> struct Pack {
 
 /* Calls `use` with a value of the device's type of reals. */
 template <typename Use> void with_reals(const Device *device, Use use) {
-    device->precision == PRECISION_BF16 ? use(bf16{}) : use(float{});
+    device->precision == PRECISION_BF16   ? use(bf16{})
+    : device->precision == PRECISION_FP16 ? use(fp16{})
+                                          : use(float{});
 }
 
 /* Calls `use` with the widest Pack that stays aligned in rows of `width` reals. */
 template <typename Use> void with_packs(const Device *device, int64_t width, Use use) {
     with_reals(device,
                [&](auto real) { width % WIDE ? use(Pack<decltype(real), 1>{}) : use(Pack<decltype(real), WIDE>{}); });
+}
+
+/* A thread's place in an array of rows of `width`. */
+struct ThreadPlace {
+    int64_t row, column;
+};
+
+template <typename P> INLINE ThreadPlace place_in(int64_t width) {
+    return {thread_item() * P::SIZE / width, thread_item() * P::SIZE % width};
 }

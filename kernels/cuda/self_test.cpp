@@ -5,8 +5,9 @@ extern "C" {
 #include "base/random.h"
 }
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <math.h>
-#include <string.h>
 #include <vector>
 
 namespace {
@@ -44,14 +45,17 @@ class Bench {
             gpu_download(gpu, bytes.data(), array, bytes.size());
             gpu_wait(gpu, &kept_by_the_device);
             float *values = all.emplace_back(count).data();
-            for (int64_t i = 0; i < count; i++) { /* a bf16 is the upper half of a float */
-                memcpy((char *)(values + i + 1) - gpu->real_size, &bytes[i * gpu->real_size], gpu->real_size);
-            }
+            for (int64_t i = 0; i < count; i++) values[i] = real_at(&bytes[i * gpu->real_size]);
         }
         return all;
     }
 
   private:
+    float real_at(const char *bytes) const {
+        if (gpu->precision == PRECISION_BF16) return *(const __nv_bfloat16 *)bytes;
+        return gpu->precision == PRECISION_FP16 ? (float)*(const __half *)bytes : *(const float *)bytes;
+    }
+
     char *free;
     uint64_t key = 0;
     std::vector<std::pair<void *, int64_t>> outputs;
@@ -60,8 +64,8 @@ class Bench {
 /* The length ends inside a tile, and is more than a block owns. */
 void attend_and_differentiate(Bench &bench) {
     const int64_t length = 139;
-    for (int64_t size : {32, 64, 128}) {
-        const int64_t count = length * size;
+    for (int trial = 0; trial < 6; trial++) {
+        const int64_t size = 32 << trial / 2, count = length * size;
         const Attention op = {bench.output(count),
                               static_cast<float *>(bench.scratch(length)),
                               bench.input(3 * count, 1),
@@ -69,7 +73,8 @@ void attend_and_differentiate(Bench &bench) {
                               length,
                               1,
                               size,
-                              2 / sqrtf((float)size)};
+                              2 / sqrtf((float)size),
+                              {trial % 2 ? 0.25F : 0, 1, 0}};
         const AttentionGrad grad = {bench.output(3 * count), bench.input(count, 1)};
         gpu_attention(bench.gpu, &op);
         gpu_attention_backward(bench.gpu, &op, &grad);
@@ -144,8 +149,8 @@ double disagreement(Gpu *gpu, int path, char *memory) {
 } // namespace
 
 bool self_test(Gpu *gpu) {
-    constexpr size_t BYTES = 2 << 20;
-    const double allowed = gpu->precision == PRECISION_BF16 ? 2e-2 : gpu->precision == PRECISION_TF32 ? 4e-3 : 1e-4;
+    constexpr size_t BYTES = 4 << 20;
+    const double allowed = gpu->precision == PRECISION_BF16 ? 2e-2 : gpu->precision == PRECISION_FP32 ? 1e-4 : 4e-3;
     char *memory = static_cast<char *>(gpu_reserve(gpu, BYTES, &gpu->failure));
     if (!memory) return false;
     for (int path = 0; path < FAST_PATHS; path++) {

@@ -1,4 +1,5 @@
-/* Tiles of bf16 in shared memory, and their products on tensor cores. Each warp of a block owns a strip of rows. */
+/* Tiles of 16-bit reals in shared memory, and their products on tensor cores. Each warp of a block owns a strip of
+ * rows. */
 #pragma once
 
 #include "kernels/cuda/attention.cuh"
@@ -7,11 +8,11 @@ constexpr int TENSOR_WARPS = 4, TENSOR_THREADS = TENSOR_WARPS * WARP;
 
 INLINE int lane_index() { return threadIdx.x % WARP; }
 
-template <int ROWS, int SIZE> struct alignas(16) SharedTile {
-    bf16 at[ROWS][SIZE + WIDE]; /* 16 bytes of padding put the eight rows of an ldmatrix in different banks */
+template <typename Real, int ROWS, int SIZE> struct alignas(16) SharedTile {
+    Real at[ROWS][SIZE + WIDE]; /* 16 bytes of padding put the eight rows of an ldmatrix in different banks */
 
     /* Starts copying the rows from `first`; those past the end become zeros. The whole block calls it. */
-    INLINE void fetch(Rows<bf16> from, int first) {
+    INLINE void fetch(Rows<Real> from, int first) {
         constexpr int PACKS = SIZE / WIDE, STEP = TENSOR_THREADS / PACKS;
         static_assert(ROWS % STEP == 0);
         const int column = threadIdx.x % PACKS * WIDE;
@@ -25,7 +26,7 @@ template <int ROWS, int SIZE> struct alignas(16) SharedTile {
 
 /* A warp's floats for STRIP rows, as mma holds them. Of each 8 x 8 square, a lane has two neighbours in row lane / 4.
    So it has a part of every eighth row, and those are its `slots`; four neighbouring lanes hold a whole row. */
-template <int STRIP, int COLUMNS> struct Strip {
+template <typename Real, int STRIP, int COLUMNS> struct Strip {
     static constexpr int SLOTS = STRIP / 8;
     float at[STRIP / 16][COLUMNS / 8][4];
 
@@ -42,7 +43,7 @@ template <int STRIP, int COLUMNS> struct Strip {
 
     /* The dot products of the warp's rows of `ours` with every row of `theirs`. */
     template <int ROWS, int SIZE>
-    static INLINE Strip dots(const SharedTile<ROWS, SIZE> &ours, const SharedTile<COLUMNS, SIZE> &theirs) {
+    static INLINE Strip dots(const SharedTile<Real, ROWS, SIZE> &ours, const SharedTile<Real, COLUMNS, SIZE> &theirs) {
         const int lane = lane_index();
         Strip sums = {};
         unrolled_for (int k = 0; k < SIZE; k += 16) {
@@ -59,14 +60,14 @@ template <int STRIP, int COLUMNS> struct Strip {
 
     /* this += shares theirs. Two squares of sums, side by side, are laid out as half of mma's left operand. */
     template <int DEPTH>
-    INLINE void add_product(const Strip<STRIP, DEPTH> &shares, const SharedTile<DEPTH, COLUMNS> &theirs) {
+    INLINE void add_product(const Strip<Real, STRIP, DEPTH> &shares, const SharedTile<Real, DEPTH, COLUMNS> &theirs) {
         const int lane = lane_index();
         unrolled_for (int k = 0; k < DEPTH; k += 16) {
             uint32_t a[STRIP / 16][4], b[4];
             unrolled_for (int m = 0; m < STRIP / 16; m++) {
                 unrolled_for (int i = 0; i < 4; i++) {
                     const float(&four)[4] = shares.at[m][k / 8 + i / 2];
-                    a[m][i] = two_bf16(four[i % 2 ? 2 : 0], four[i % 2 ? 3 : 1]);
+                    a[m][i] = two_of<Real>(four[i % 2 ? 2 : 0], four[i % 2 ? 3 : 1]);
                 }
             }
             unrolled_for (int n = 0; n < COLUMNS; n += 16) {
@@ -78,13 +79,14 @@ template <int STRIP, int COLUMNS> struct Strip {
 
     /* Writes the warp's rows, where the block's begin at `first`. They pass through its own rows of `through`, which no
        other warp reads, to leave in 16-byte pieces. */
-    template <int ROWS> INLINE void store(Rows<bf16> to, int first, float factor, SharedTile<ROWS, COLUMNS> &through) {
+    template <int ROWS>
+    INLINE void store(Rows<Real> to, int first, float factor, SharedTile<Real, ROWS, COLUMNS> &through) {
         constexpr int PACKS = COLUMNS / WIDE;
         __syncwarp();
         each([&](int slot, int i) {
             if (i % 2 == 0)
                 *(uint32_t *)&through.at[row_of(slot)][column_of(i)] =
-                    two_bf16((*this)(slot, i) * factor, (*this)(slot, i + 1) * factor);
+                    two_of<Real>((*this)(slot, i) * factor, (*this)(slot, i + 1) * factor);
         });
         __syncwarp();
         unrolled_for (int i = 0; i < STRIP * PACKS; i += WARP) {
@@ -97,8 +99,8 @@ template <int STRIP, int COLUMNS> struct Strip {
     /* Adds to the 16 columns from n. */
     INLINE void add_square(int n, const uint32_t (&a)[STRIP / 16][4], const uint32_t (&b)[4]) {
         unrolled_for (int m = 0; m < STRIP / 16; m++) {
-            multiply_add(at[m][n / 8], a[m], b[0], b[1]);
-            multiply_add(at[m][n / 8 + 1], a[m], b[2], b[3]);
+            multiply_add<std::is_same_v<Real, bf16>>(at[m][n / 8], a[m], b[0], b[1]);
+            multiply_add<std::is_same_v<Real, bf16>>(at[m][n / 8 + 1], a[m], b[2], b[3]);
         }
     }
 };

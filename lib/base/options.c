@@ -23,18 +23,24 @@ static int64_t edit_distance(const char *typed, const char *known) {
     return row[length];
 }
 
+static int64_t remoteness(const char *typed, const char *known) {
+    if (!*known) return (int64_t)strlen(typed) / 3 + 2; /* the most that is worth a suggestion */
+    return *typed && strncmp(known, typed, strlen(typed)) == 0 ? 1 : edit_distance(typed, known);
+}
+
+void consider_word(const char *typed, const char *known, Label *nearest) {
+    if (remoteness(typed, known) < remoteness(typed, nearest->text))
+        snprintf(nearest->text, sizeof nearest->text, "%s", known);
+}
+
 const Option *option_find(const Option *table, const char *name, const char *dashes, Error *err) {
-    const Option *nearest = NULL;
-    int64_t best = (int64_t)strlen(name) / 3 + 2;
     for (const Option *option = table; option->name; option++) {
-        if (option->type == OPTION_HEADING) continue;
-        int64_t distance = edit_distance(name, option->name);
-        if (distance == 0) return option;
-        if (*name && strncmp(option->name, name, strlen(name)) == 0) distance = 1;
-        if (distance < best) best = distance, nearest = option;
+        if (option->type != OPTION_HEADING && strcmp(name, option->name) == 0) return option;
     }
+    Label nearest = {""};
+    for (const Option *option = table; option->name; option++) consider_word(name, option->name, &nearest);
     fail_usage(err, "unknown option %s%.100s", dashes, name);
-    if (nearest) fail_more(err, "; did you mean %s%s?", dashes, nearest->name);
+    if (*nearest.text) fail_more(err, "; did you mean %s%s?", dashes, nearest.text);
     return NULL;
 }
 
@@ -91,6 +97,14 @@ int choice_index(const char *words, const char *text) {
     return -1;
 }
 
+static bool refuse_choice(const Option *option, const char *text, Error *err) {
+    Label nearest = {""};
+    for (int i = 0; *choice_word(option->value, i).text; i++)
+        consider_word(text, choice_word(option->value, i).text, &nearest);
+    fail_usage(err, "--%s takes %s, not '%.100s'", option->name, option->value, text);
+    return *nearest.text && fail_more(err, "; did you mean %s?", nearest.text);
+}
+
 bool option_store(const Option *option, const char *text, void *target, Error *err) {
     void *field = (char *)target + option->offset;
     switch (option->type) {
@@ -101,7 +115,7 @@ bool option_store(const Option *option, const char *text, void *target, Error *e
     }
     case OPTION_CHOICE:
         *(int *)field = choice_index(option->value, text);
-        return *(int *)field >= 0 || fail_usage(err, "--%s takes %s, not '%.100s'", option->name, option->value, text);
+        return *(int *)field >= 0 || refuse_choice(option, text, err);
     case OPTION_TEXT: *(const char **)field = text; return true;
     case OPTION_LIST: {
         TextList *list = field;
@@ -130,6 +144,25 @@ Json *option_json(const Option *option, const void *target) {
     }
     default: return json_object_new_double_s(*(const double *)field, label_real(*(const double *)field).text);
     }
+}
+
+void options_put(const Option *table, const void *target, int left_out, Json *object) {
+    for (const Option *option = table; option->name; option++) {
+        if (option->type != OPTION_HEADING && !(option->flags & left_out))
+            json_put(object, option->name, option_json(option, target));
+    }
+}
+
+bool options_get(const Option *table, void *target, const Json *object, Error *err) {
+    json_object_iter entry;
+    json_object_object_foreachC(object, entry) {
+        const Option *option = option_find(table, entry.key, "", err);
+        if (option && option_store(option, entry.val ? json_object_get_string(entry.val) : "null", target, err))
+            continue;
+        err->kind = ERROR_FAILURE;
+        return false;
+    }
+    return true;
 }
 
 void options_print(const Option *table) {

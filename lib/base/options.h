@@ -20,6 +20,7 @@ typedef enum {
 enum {
     OPTION_NOT_SAVED = 1,   /* about one invocation, so left out of a saved config */
     OPTION_DEFINES_RUN = 2, /* changing it makes a different run */
+    OPTION_SHAPES_MODEL = 8,
     OPTION_MAY_BE_BARE = 4, /* a choice that means its second word, unless one of its words follows it */
 };
 
@@ -60,6 +61,13 @@ bool option_store(const Option *option, const char *text, void *target, Error *e
 
 /* The field's value as JSON: NULL for text that is not set, an array for a list. */
 Json *option_json(const Option *option, const void *target);
+
+/* Adds every option without any of the `left_out` flags to an object; and stores every member of one. */
+void options_put(const Option *table, const void *target, int left_out, Json *object);
+bool options_get(const Option *table, void *target, const Json *object, Error *err);
+
+/* Keeps in `nearest`, which starts as "", the known word that `typed` is most likely a slip for. */
+void consider_word(const char *typed, const char *known, Label *nearest);
 
 /* Word `index` of "a|b|c". */
 Label choice_word(const char *words, int index);

@@ -16,15 +16,20 @@ void messages_configure(const char *program, bool quiet) {
     silenced = quiet;
 }
 
+static FILE *record;
+void messages_record(FILE *log) { record = log; }
+
 void progress_clear(void) {
     if (bar_visible) fputs("\r\033[K", stderr);
     bar_visible = false;
 }
 
 /* One write per line, so that the stages of a pipeline do not mix theirs. */
-static void say(bool named, const char *format, va_list args) {
+static void say(bool shown, bool named, const char *format, va_list args) {
     char text[4096];
     vsnprintf(text, sizeof text, format, args);
+    if (record) fprintf(record, "%s\n", text), fflush(record);
+    if (!shown) return;
     progress_clear();
     fprintf(stderr, "%s%s%s\n", named ? program_name : "", named ? ": " : "", text);
 }
@@ -32,21 +37,21 @@ static void say(bool named, const char *format, va_list args) {
 void note(const char *format, ...) {
     va_list args;
     va_start(args, format);
-    if (!silenced) say(true, format, args);
+    say(!silenced, true, format, args);
     va_end(args);
 }
 
 void warning(const char *format, ...) {
     va_list args;
     va_start(args, format);
-    say(true, format, args);
+    say(true, true, format, args);
     va_end(args);
 }
 
 void log_line(const char *format, ...) {
     va_list args;
     va_start(args, format);
-    if (!silenced) say(false, format, args);
+    say(!silenced, false, format, args);
     va_end(args);
 }
 

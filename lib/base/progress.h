@@ -3,8 +3,13 @@
 
 #include "base/error.h"
 
+#include <stdio.h>
+
 /* Sets the name that starts each message, and whether notes and progress are silenced. */
 void messages_configure(const char *program, bool quiet);
+
+/* From now on every message, silenced or not, is also written there; NULL ends that. */
+void messages_record(FILE *log);
 
 void note(const char *format, ...) PRINTF_LIKE(1);
 

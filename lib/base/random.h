@@ -5,7 +5,14 @@
 #include <stdint.h>
 
 /* What a seed is used for. Each use gets its own key, random_bits(seed, use). The values fix the bits of a run. */
-typedef enum { RANDOM_WEIGHTS = 1, RANDOM_ROW_ORDER = 2, RANDOM_SAMPLING = 3, RANDOM_DOCUMENT_ORDER = 4 } RandomUse;
+typedef enum {
+    RANDOM_WEIGHTS = 1,
+    RANDOM_ROW_ORDER = 2,
+    RANDOM_SAMPLING = 3,
+    RANDOM_DOCUMENT_ORDER = 4,
+    RANDOM_DROPOUT = 5,
+    RANDOM_WINDOWS = 6
+} RandomUse;
 
 /* 64 bits, also fit to be the key of a sub-sequence. */
 uint64_t random_bits(uint64_t key, uint64_t index);

@@ -137,7 +137,9 @@ void settings_free(Settings *settings) {
 
 static bool format_line(const char *key, Json *value, Buffer *out, Error *err) {
     const char *text = json_object_get_string(value);
-    const char *quote = !strpbrk(text, "# '\"") ? "" : strchr(text, '"') ? "'" : "\"";
+    const char *quote = *text && !strpbrk(text, "# '\"") ? "" : strchr(text, '"') ? "'" : "\"";
+    if (strpbrk(text, "\r\n") || (*quote && strchr(text, *quote)))
+        return buffer_printf(out, err, "# %s = %s: no line can hold this\n", key, json_line(value));
     return buffer_printf(out, err, "%s = %s%s%s\n", key, quote, text, quote);
 }
 

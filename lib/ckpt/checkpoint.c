@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/checksum.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,30 +33,31 @@ static Json *integers(const int64_t *values, int count) {
     return array;
 }
 
-/* Its size does not depend on the values in `sums`, so the tensors can be written before it. */
-static bool make_header(const Checkpoint *checkpoint, const uint64_t *sums, Buffer *text, Error *err) {
-    const ParamTable *params = &checkpoint->model->params;
+static bool make_header(const Checkpoint *checkpoint, Buffer *text, Error *err) {
+    const ParamTable *params = checkpoint->params;
     Json *header = json_object_new_object(), *metadata = json_object_new_object();
     Json *model = json_object_new_object(), *checksums = json_object_new_object();
     json_put(header, "__metadata__", metadata);
     for (int64_t i = 0, offset = 0; i < checkpoint->array_count * params->count; i++) {
         const Param *param = &params->items[i % params->count];
-        Path name = stored_name(checkpoint->arrays[i / params->count].state, param);
+        Path name = stored_name(checkpoint->arrays[i / params->count], param);
         int64_t range[] = {offset, offset + param->count * (int64_t)sizeof(float)};
         Json *entry = json_object_new_object();
         json_put_text(entry, "dtype", "F32");
         json_put(entry, "shape", integers(param->shape, param->rank));
         json_put(entry, "data_offsets", integers(range, 2));
         json_put(header, name.text, entry);
-        json_put_hex(checksums, name.text, sums[i]);
+        json_put_hex(checksums, name.text,
+                     checksum((const char *)checkpoint->values + offset, (size_t)(range[1] - offset), 0));
         offset = range[1];
     }
-    model_config_put(&checkpoint->model->config, model);
+    model_config_put(checkpoint->config, model);
     json_put_hex(metadata, "header_checksum", 0);
     put_nested(metadata, "lmpipe_checkpoint", json_object_new_int(CHECKPOINT_VERSION));
     put_nested(metadata, "step", json_object_new_int64(checkpoint->step));
     put_nested(metadata, "model", model);
     put_nested(metadata, "training", json_object_get(checkpoint->training));
+    if (checkpoint->state) put_nested(metadata, "state", json_object_get(checkpoint->state));
     put_nested(metadata, "tokenizer", vocab_to_json(checkpoint->vocab));
     json_put_hex(metadata, "data_digest", checkpoint->data_digest);
     put_nested(metadata, "checksums", checksums);
@@ -70,26 +72,17 @@ static bool make_header(const Checkpoint *checkpoint, const uint64_t *sums, Buff
 }
 
 static bool write_all(const Checkpoint *checkpoint, File *file, Error *err) {
-    const ParamTable *params = &checkpoint->model->params;
-    const int64_t count = checkpoint->array_count * params->count;
-    uint64_t *sums = memory_new((size_t)count, sizeof *sums, err);
-    float *values = memory_new((size_t)params->largest, sizeof *values, err);
-    Buffer header = {0};
-    bool ok = sums && values && make_header(checkpoint, sums, &header, err) &&
-              file_seek(file, SAFETENSORS_PREFIX + (int64_t)header.size, err);
-    for (int64_t i = 0; ok && i < count; i++) {
-        const Param *param = &params->items[i % params->count];
-        size_t size = (size_t)param->count * sizeof *values;
-        ok = model_fetch(checkpoint->model, checkpoint->arrays[i / params->count].values, param, values, err) &&
-             file_write(file, values, size, err);
-        sums[i] = checksum(values, size, 0);
+    const size_t count = (size_t)(checkpoint->array_count * checkpoint->params->parameters);
+    for (size_t i = 0; i < count; i++) {
+        if (!isfinite(checkpoint->values[i]))
+            return fail(err, "the run diverged: %s would hold values that are not finite", file->name.text);
     }
-    ok = ok && make_header(checkpoint, sums, &header, err) && file_seek(file, 0, err) &&
-         file_write(file, &(uint64_t){header.size}, SAFETENSORS_PREFIX, err) &&
-         file_write(file, header.data, header.size, err);
+    Buffer header = {0};
+    const bool ok = make_header(checkpoint, &header, err) &&
+                    file_write(file, &(uint64_t){header.size}, SAFETENSORS_PREFIX, err) &&
+                    file_write(file, header.data, header.size, err) &&
+                    file_write(file, checkpoint->values, count * sizeof(float), err);
     buffer_free(&header);
-    free(values);
-    free(sums);
     return ok;
 }
 
@@ -149,13 +142,14 @@ static bool read_metadata(ModelFile *file, const Json *metadata, Error *err) {
     const char *version = json_get_text(metadata, "lmpipe_checkpoint"), *step = json_get_text(metadata, "step");
     if (!version || strtol(version, NULL, 10) > CHECKPOINT_VERSION)
         return fail(err, "a newer lmpipe wrote it; upgrade to read it");
-    file->step = step ? strtoll(step, NULL, 10) : -1;
+    file->step = step ? strtoll(step, NULL, 10) : INT64_MIN;
     file->training = get_nested(metadata, "training", err);
+    file->state = get_nested(metadata, "state", err);
     file->checksums = get_nested(metadata, "checksums", err);
     Json *model = get_nested(metadata, "model", err), *tokenizer = get_nested(metadata, "tokenizer", err);
     bool ok = file->training && file->checksums && model && tokenizer && model_config_get(&file->config, model, err) &&
               vocab_from_json(&file->vocab, tokenizer, err) &&
-              ((file->step >= 0 && file->step < INT64_MAX && file->vocab.size <= file->config.vocab &&
+              ((file->step >= -1 && file->step < INT64_MAX && file->vocab.size <= file->config.vocab &&
                 json_get_hex(metadata, "data_digest", &file->data_digest)) ||
                fail(err, "its step, tokenizer or data_digest is not valid"));
     json_free(model);

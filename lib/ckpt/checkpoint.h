@@ -4,23 +4,19 @@
 
 #include "ckpt/model_file.h"
 
-/* A flat device array in the parameters' layout. Its tensors are stored as STATE.NAME, or as NAME with no state. */
 typedef struct {
-    const char *state;
-    float *values;
-} NamedArray;
-
-typedef struct {
-    const Model *model;
+    const ModelConfig *config;
+    const ParamTable *params;
     const Vocab *vocab;
-    int64_t step;
-    Json *training;
+    int64_t step;           /* -1 for initial weights */
+    Json *training, *state; /* state is NULL for weights alone */
     uint64_t data_digest;
-    const NamedArray *arrays; /* the weights first */
+    const char *const *arrays; /* an array's tensors are stored as ARRAY.NAME; the weights' array is NULL, and first */
     int array_count;
+    const float *values; /* every tensor of each array in turn, on the host */
 } Checkpoint;
 
-/* The file appears whole or not at all. */
+/* The file appears whole or not at all. Values that are not finite are refused. */
 bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err);
 
 /* These two fail with ERROR_DAMAGE when the file's bytes are at fault. Verifying reads all of it. */

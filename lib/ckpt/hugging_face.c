@@ -29,13 +29,15 @@ static const struct {
     [FINAL_NORM_BIAS] = {"ln_f.bias", false},
 };
 
-/* Keys that change what a model computes, and the values, as JSON, that mean GPT-2's way. An absent key does too. */
+/* Keys that change what a model computes, and the values, as JSON, that we read. An absent key is GPT-2's way. */
 static const struct {
     const char *key, *accepted;
 } FIXED[] = {
-    {"model_type", "\"gpt2\""},      {"activation_function", "\"gelu_new\" or \"gelu_fast\" or \"gelu_pytorch_tanh\""},
-    {"scale_attn_weights", "true"},  {"scale_attn_by_inverse_layer_idx", "false"},
-    {"tie_word_embeddings", "true"}, {"add_cross_attention", "false"},
+    {"model_type", "\"gpt2\""},
+    {"activation_function", "\"gelu\" or \"gelu_new\" or \"gelu_fast\" or \"gelu_pytorch_tanh\""},
+    {"scale_attn_weights", "true"},
+    {"tie_word_embeddings", "true"},
+    {"add_cross_attention", "false"},
 };
 
 bool hugging_face_is_folder(const char *folder) { return path_exists(path_join(folder, "config.json").text); }
@@ -58,6 +60,10 @@ static bool read_config(ModelConfig *config, const Json *json, Error *err) {
             return fail(err, "%s is not a positive whole number", keys[i]);
         }
     }
+    const char *activation = json_get_text(json, "activation_function");
+    config->activation = activation && strcmp(activation, "gelu") == 0 ? MLP_GELU : MLP_GELU_TANH;
+    config->scale_by_layer =
+        json_object_get_boolean(json_get(json, "scale_attn_by_inverse_layer_idx", json_type_boolean));
     json_get_real(json, "layer_norm_epsilon", &config->norm_epsilon);
     return model_config_check(config, err);
 }

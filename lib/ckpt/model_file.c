@@ -54,11 +54,14 @@ void model_file_close(ModelFile *file) {
     params_free(&file->params);
     vocab_free(&file->vocab);
     json_free(file->training);
+    json_free(file->state);
     json_free(file->checksums);
     free(file);
 }
 
 bool loaded_model_new(LoadedModel *loaded, ModelFile *file, ModelUse use, Device *device, Error *err) {
+    Model *lent = use.role == MODEL_DECODES ? file->decoder : file->scorer;
+    if (lent) return *loaded = (LoadedModel){.model = lent, .borrowed = true}, true;
     *loaded = (LoadedModel){.model = model_new(&file->config, use, device, err)};
     if (!loaded->model) return false;
     loaded->arena = arena_plan(device, model_lay_out, loaded->model);
@@ -68,6 +71,6 @@ bool loaded_model_new(LoadedModel *loaded, ModelFile *file, ModelUse use, Device
 
 void loaded_model_free(LoadedModel *loaded) {
     arena_free(&loaded->arena);
-    model_free(loaded->model);
+    if (!loaded->borrowed) model_free(loaded->model);
     loaded->model = NULL;
 }

@@ -15,9 +15,12 @@ struct ModelFile {
     Vocab vocab; /* may have fewer ids than the model has rows */
 
     /* How it was trained; only a checkpoint says. */
-    int64_t step; /* or -1 */
-    Json *training;
+    int64_t step;           /* or -1 */
+    Json *training, *state; /* state only if a run can resume from it */
     uint64_t data_digest;
+
+    /* A model that is being trained has no file. It lends these, in place of loading one. */
+    Model *scorer, *decoder;
 
     /* For the format's own use. */
     bool (*read)(ModelFile *file, const char *state, const Param *param, float *values, Error *err);
@@ -39,8 +42,9 @@ void model_file_close(ModelFile *file);
 typedef struct {
     Model *model;
     Arena arena;
+    bool borrowed;
 } LoadedModel;
 
-/* Free it either way. */
+/* A borrowed one has room for the context, but perhaps not for `use.tokens`. Free it either way. */
 bool loaded_model_new(LoadedModel *loaded, ModelFile *file, ModelUse use, Device *device, Error *err);
 void loaded_model_free(LoadedModel *loaded);

@@ -10,6 +10,10 @@ Path run_folder_checkpoint(const char *folder, int64_t step) {
     return path_join(folder, path_of("step_%lld.bin", (long long)step).text);
 }
 
+Path run_folder_weights(const char *folder, int64_t step) {
+    return path_join(folder, path_of("weights_%lld.bin", (long long)step).text);
+}
+
 static bool collect(void *steps, const char *folder, const char *name, Error *err) {
     int64_t step = strncmp(name, "step_", 5) == 0 ? strtoll(name + 5, NULL, 10) : -1;
     return step < 0 || strcmp(name, run_folder_checkpoint("", step).text) != 0 ||

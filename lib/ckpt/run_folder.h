@@ -9,6 +9,7 @@ typedef struct {
 } StepList;
 
 Path run_folder_checkpoint(const char *folder, int64_t step);
+Path run_folder_weights(const char *folder, int64_t step); /* what --keep-weights leaves of one */
 bool run_folder_list(const char *folder, StepList *list, Error *err);
 
 /* Opens the newest checkpoint that passes every checksum, and warns of each damaged one that it passes over. Sets NULL

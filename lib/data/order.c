@@ -5,7 +5,8 @@
 #include <math.h>
 
 int64_t order_rows_per_pass(const RowOrder *order, int source) {
-    return (order->mix.portions[source].tokens.count - 1) / order->length;
+    return order->documents ? order->documents[source].count
+                            : (order->mix.portions[source].tokens.count - 1) / order->length;
 }
 
 /* Of the first n rows, the first source has its share, rounded; the others divide the rest in the same way. Turns
@@ -21,7 +22,7 @@ static int choose_source(const Mix *mix, int64_t *taken) {
     return mix->count - 1;
 }
 
-Window order_window(const RowOrder *order, int64_t step, int64_t row, int *source) {
+bool order_window(const RowOrder *order, int64_t step, int64_t row, int *source, Window *window, Error *err) {
     int64_t taken = step * order->rows_per_step + row;
     *source = choose_source(&order->mix, &taken);
     int64_t rows = order_rows_per_pass(order, *source), index = taken % rows;
@@ -29,5 +30,18 @@ Window order_window(const RowOrder *order, int64_t step, int64_t row, int *sourc
         uint64_t source_key = random_bits(order->seed, RANDOM_ROW_ORDER) + (uint64_t)*source;
         index = random_permute(random_bits(source_key, (uint64_t)(taken / rows)), index, rows);
     }
-    return (Window){.first = index * order->length, .count = order->length};
+    *window = (Window){.first = index * order->length, .count = order->length};
+    if (!order->documents) return true;
+
+    int64_t end;
+    if (!documents_start(&order->documents[*source], index, &window->first, err) ||
+        !documents_start(&order->documents[*source], index + 1, &end, err))
+        return false;
+    const int64_t spare = end - 1 - window->first - order->length;
+    if (spare < 0) window->count += spare;
+    if (spare > 0 && order->shuffle)
+        window->first += (int64_t)(random_bits(random_bits(order->seed, RANDOM_WINDOWS),
+                                               (uint64_t)(step * order->rows_per_step + row)) %
+                                   (uint64_t)(spare + 1));
+    return true;
 }

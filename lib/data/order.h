@@ -5,16 +5,19 @@
 #pragma once
 
 #include "data/batch.h"
+#include "data/documents.h"
 
 typedef struct {
     Mix mix;
     int64_t length, rows_per_step;
     uint64_t seed;
     bool shuffle;
+    const Documents *documents; /* those of each source, if a row is one of them; or NULL */
 } RowOrder;
 
 /* A row needs one token beyond its length, as its last target. */
 int64_t order_rows_per_pass(const RowOrder *order, int source);
 
-/* Sets `source` to the one that the window lies in. */
-Window order_window(const RowOrder *order, int64_t step, int64_t row, int *source);
+/* Sets `source` to the one that the window lies in. Of a document that is longer than a row, each pass takes a random
+ * window, or without shuffling its start. */
+bool order_window(const RowOrder *order, int64_t step, int64_t row, int *source, Window *window, Error *err);

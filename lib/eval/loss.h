@@ -3,17 +3,19 @@
 
 #include "base/progress.h"
 #include "model/model.h"
+#include "text/bpe.h"
 
 typedef struct {
     int64_t length; /* of a window; the model must have room for one */
     int64_t stride; /* from one window to the next, at most the length. Each token is scored once */
     int64_t limit;  /* on the targets scored, from the start */
+    const Bpe *bpe; /* to count the targets' bytes; may be NULL */
 } LossWindows;
 
 typedef struct {
     int64_t targets;
-    double mean, standard_error;
-    double means[MAX_PORTIONS]; /* of each source; NaN for one that is left out */
+    double mean, standard_error, accuracy, bytes_per_target; /* end-of-text has no bytes */
+    double means[MAX_PORTIONS];                              /* of each source; NaN for one that is left out */
 } LossScore;
 
 /* Each source gets its share of the limit, and of the mean. One of fewer than two tokens is left out; `targets` is 0 if

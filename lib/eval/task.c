@@ -29,26 +29,24 @@ Json *task_run(const Task *task, const TaskJob *job, Error *err) {
     return NULL;
 }
 
-void task_print(const Json *result) {
+Path task_describe(const Json *result) {
     static const char *const scores[] = {"acc", "acc_norm", "loss", "perplexity"};
     int64_t items = 0, truncated;
     json_get_int(result, "items", 0, INT64_MAX, &items);
-    printf("%s  %s", json_get_text(result, "model"), json_get_text(result, "task"));
+    Path line = path_of("%s", json_get_text(result, "task"));
     for (int i = 0; i < COUNT_OF(scores); i++) {
         double value;
-        if (json_object_object_get_ex(result, scores[i], NULL)) printf("  %s ", scores[i]);
-        if (json_get_real(result, scores[i], &value)) {
-            printf("%.4f", value);
-        } else if (json_object_object_get_ex(result, scores[i], NULL)) {
-            printf("not finite");
-        }
-        if (json_get_real(result, path_of("%s_stderr", scores[i]).text, &value)) printf(" +- %.4f", value);
+        if (!json_object_object_get_ex(result, scores[i], NULL)) continue;
+        line = json_get_real(result, scores[i], &value) ? path_of("%s  %s %.4f", line.text, scores[i], value)
+                                                        : path_of("%s  %s not finite", line.text, scores[i]);
+        if (json_get_real(result, path_of("%s_stderr", scores[i]).text, &value))
+            line = path_of("%s +- %.4f", line.text, value);
     }
-    printf("  (%s", label_counted(items, "item").text);
+    line = path_of("%s  (%s", line.text, label_counted(items, "item").text);
     if (json_get_int(result, "truncated", 1, INT64_MAX, &truncated))
-        printf(", %s cut to the context", label_count(truncated).text);
-    printf(", method %s, data %s)\n", json_get_text(result, "method"), json_get_text(result, "data_checksum"));
-    fflush(stdout);
+        line = path_of("%s, %s cut to the context", line.text, label_count(truncated).text);
+    return path_of("%s, method %s, data %s)", line.text, json_get_text(result, "method"),
+                   json_get_text(result, "data_checksum"));
 }
 
 static Path data_folder(void) {
@@ -62,6 +60,6 @@ bool task_fetched_file(const char *name, const char *file, Path *path, Error *er
     if (path_exists(path->text)) return true;
     Path script = path_beside_program("../../pipelines/fetch.sh");
     const char *quote = strchr(script.text, ' ') ? "'" : "";
-    return fail(err, "the data for %s is not at %s. Name it with --data, or fetch it with:\n    %s%s%s %s", name,
-                path->text, quote, path_exists(script.text) ? script.text : "pipelines/fetch.sh", quote, name);
+    return fail(err, "the data for %s is not at %s. Name its file, or fetch it with:\n    %s%s%s %s", name, path->text,
+                quote, path_exists(script.text) ? script.text : "pipelines/fetch.sh", quote, name);
 }

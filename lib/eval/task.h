@@ -12,7 +12,7 @@ typedef struct {
 
 typedef struct {
     ModelFile *file;
-    Device *device;
+    Device *device; /* NULL: only read the data, to see that it is there */
     const TaskOptions *options;
 } TaskJob;
 
@@ -30,7 +30,9 @@ const Task *task_find(const char *name, const char *method, Error *err);
 
 /* Returns the object that evaluate(1) describes. */
 Json *task_run(const Task *task, const TaskJob *job, Error *err);
-void task_print(const Json *result);
+
+/* For people: the task, its scores, and how they were had. */
+Path task_describe(const Json *result);
 
 /* Where pipelines/fetch.sh puts `file`. If it is not there, the error gives the command that fetches `name`. */
 bool task_fetched_file(const char *name, const char *file, Path *path, Error *err);

@@ -45,18 +45,20 @@ static bool score_item(Scorer *scorer, int64_t index, bool print, Error *err) {
     const int64_t context = scorer->model->config.context;
     const Tokens tokens = tokens_in_memory(ids_data(&scorer->items->ids), ids_count(&scorer->items->ids));
     Batch *batch = &scorer->batch;
-    batch->rows = item->count;
     batch->length = longest_window(item, context);
-    for (int64_t i = 0; i < item->count; i++) {
-        if (!batch_fill_row(batch, i, &tokens, window_of(&item->rows[i], context), 1, err)) return false;
-    }
-    model_score(scorer->model, batch, scorer->losses);
-    if (!model_wait(scorer->model, err)) return false;
-
     double sums[MAX_CHOICES] = {0}, means[MAX_CHOICES];
+    for (int64_t first = 0; first < item->count; first += batch->rows) {
+        batch->rows = min64(item->count - first, scorer->model->use.tokens / batch->length);
+        for (int64_t i = 0; i < batch->rows; i++) {
+            if (!batch_fill_row(batch, i, &tokens, window_of(&item->rows[first + i], context), 1, err)) return false;
+        }
+        model_score(scorer->model, batch, scorer->losses, NULL);
+        if (!model_wait(scorer->model, err)) return false;
+        for (int64_t i = 0; i < batch->rows * batch->length; i++) sums[first + i / batch->length] += scorer->losses[i];
+    }
     int64_t best = 0, best_norm = 0;
     for (int64_t i = 0; i < item->count; i++) {
-        for (int64_t t = 0; t < batch->length; t++) sums[i] += scorer->losses[i * batch->length + t];
+
         if (!isfinite(sums[i]))
             return fail(err, "the model's loss on item %lld is not finite; look at its weights with ckpt-inspect",
                         (long long)index);
@@ -114,7 +116,7 @@ static bool run(const TaskJob *job, Json *result, Error *err) {
     bool ok = choice_items_load(&items, path.text, job->options->limit, &job->file->vocab, err);
     json_put_text(result, "data", path.text);
     json_put_hex(result, "data_checksum", items.checksum);
-    ok = ok && score_items(job, &items, result, err);
+    ok = ok && (!job->device || score_items(job, &items, result, err));
     choice_items_free(&items);
     return ok;
 }

@@ -141,7 +141,7 @@ static bool run(const TaskJob *job, Json *result, Error *err) {
         json_put_text(result, "data", path);
         json_put_hex(result, "data_checksum", data.checksum);
     }
-    ok = ok && score_data(job, &data, result, err);
+    ok = ok && (!job->device || score_data(job, &data, result, err));
     dataset_close(&data.dataset);
     ids_free(&data.ids);
     return ok;

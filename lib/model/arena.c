@@ -13,6 +13,16 @@ void *arena_take(Arena *arena, Purpose purpose, int64_t count, size_t size) {
     return taken;
 }
 
+void arena_count_host(Arena *arena, Purpose purpose, int64_t bytes) {
+    if (arena->device->uses_host_memory) arena->by_purpose[purpose] += bytes;
+}
+
+int64_t arena_bytes(const Arena *arena) {
+    int64_t bytes = 0;
+    for (Purpose purpose = 0; purpose < PURPOSE_COUNT; purpose++) bytes += arena->by_purpose[purpose];
+    return bytes;
+}
+
 Arena arena_plan(Device *device, ArenaLayout *layout, void *context) {
     Arena arena = {.device = device};
     layout(context, &arena);
@@ -20,19 +30,21 @@ Arena arena_plan(Device *device, ArenaLayout *layout, void *context) {
 }
 
 void arena_describe(const Arena *arena, char *text, size_t size) {
-    static const char *const names[PURPOSE_COUNT] = {"weights", "gradients", "optimizer", "activations", "workspace"};
-    int64_t at = snprintf(text, size, "%s", label_bytes((double)arena->used).text);
+    static const char *const names[PURPOSE_COUNT] = {"weights",     "gradients", "optimizer",
+                                                     "activations", "workspace", "saving"};
+    int64_t at = snprintf(text, size, "%s", label_bytes((double)arena_bytes(arena)).text);
     for (Purpose purpose = 0; purpose < PURPOSE_COUNT && at < (int64_t)size; purpose++) {
         if (!arena->by_purpose[purpose]) continue;
-        at += snprintf(text + at, size - (size_t)at, "%s%s %s%s", purpose ? ", " : " (", names[purpose],
-                       label_bytes((double)arena->by_purpose[purpose]).text, purpose == PURPOSE_COUNT - 1 ? ")" : "");
+        at += snprintf(text + at, size - (size_t)at, "%s%s %s", purpose ? ", " : " (", names[purpose],
+                       label_bytes((double)arena->by_purpose[purpose]).text);
     }
+    if (at < (int64_t)size) snprintf(text + at, size - (size_t)at, ")");
 }
 
 bool arena_check_fit(const Arena *arena, Error *err) {
     char plan[256];
     arena_describe(arena, plan, sizeof plan);
-    return arena->used <= arena->device->memory_bytes ||
+    return arena_bytes(arena) <= arena->device->memory_bytes ||
            fail(err, "this needs %s, but %s has %s", plan, arena->device->description,
                 label_bytes((double)arena->device->memory_bytes).text);
 }

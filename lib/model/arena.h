@@ -4,7 +4,15 @@
 
 #include "kernels/ops.h"
 
-typedef enum { FOR_WEIGHTS, FOR_GRADIENTS, FOR_OPTIMIZER, FOR_ACTIVATIONS, FOR_WORKSPACE, PURPOSE_COUNT } Purpose;
+typedef enum {
+    FOR_WEIGHTS,
+    FOR_GRADIENTS,
+    FOR_OPTIMIZER,
+    FOR_ACTIVATIONS,
+    FOR_WORKSPACE,
+    FOR_SAVING,
+    PURPOSE_COUNT
+} Purpose;
 
 typedef struct {
     Device *device;
@@ -18,6 +26,12 @@ typedef void ArenaLayout(void *context, Arena *arena);
 void *arena_take(Arena *arena, Purpose purpose, int64_t count, size_t size);
 
 Arena arena_plan(Device *device, ArenaLayout *layout, void *context);
+
+/* Counts memory that its owner takes from the host, if that is where the device's comes from too. */
+void arena_count_host(Arena *arena, Purpose purpose, int64_t bytes);
+
+/* All that is counted. */
+int64_t arena_bytes(const Arena *arena);
 
 /* "1.5 GiB (weights 474.9 MiB, ...)" */
 void arena_describe(const Arena *arena, char *text, size_t size);

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/memory.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 Model *model_new(const ModelConfig *config, ModelUse use, Device *device, Error *err) {
@@ -38,9 +39,25 @@ static BlockMemory lay_out_block(const Model *model, Arena *arena) {
     block.mlp_stream = trains ? reals_per_token(model, arena, config->width) : block.attention_stream;
     block.mlp_stats = words_per_token(model, arena, 2);
     block.mlp_in = trains ? reals_per_token(model, arena, config->width) : block.attention_in;
-    block.expanded = trains ? reals_per_token(model, arena, config->mlp_width) : NULL;
+    block.expanded =
+        trains || config->activation == MLP_SWIGLU ? reals_per_token(model, arena, model_expanded_width(config)) : NULL;
     block.activated = reals_per_token(model, arena, config->mlp_width);
     return block;
+}
+
+static void lay_out_weights(Model *model, Arena *arena) {
+    const ModelConfig *config = &model->config;
+    const Model *lender = model->use.lender;
+    if (lender) {
+        model->weights = lender->weights, model->working = lender->working, model->turns = lender->turns;
+        return;
+    }
+    const size_t real_size = model->device->real_size;
+    model->weights = arena_take(arena, FOR_WEIGHTS, model->params.floats, sizeof(float));
+    model->working =
+        real_size == sizeof(float) ? model->weights : arena_take(arena, FOR_WEIGHTS, model->params.floats, real_size);
+    if (config->positions == POSITIONS_ROPE)
+        model->turns = arena_take(arena, FOR_WEIGHTS, config->context * (config->width / config->heads), sizeof(float));
 }
 
 void model_lay_out(void *context, Arena *arena) {
@@ -48,18 +65,16 @@ void model_lay_out(void *context, Arena *arena) {
     const ModelConfig *config = &model->config;
     const Device *device = model->device;
     const bool trains = model->use.role == MODEL_TRAINS, decodes = model->use.role == MODEL_DECODES;
-
-    model->weights = arena_take(arena, FOR_WEIGHTS, model->params.floats, sizeof(float));
-    model->working = device->real_size == sizeof(float)
-                         ? model->weights
-                         : arena_take(arena, FOR_WEIGHTS, model->params.floats, device->real_size);
+    lay_out_weights(model, arena);
     model->ids = words_per_token(model, arena, 1);
     model->targets = words_per_token(model, arena, 1);
     model->target_weights = words_per_token(model, arena, 1);
     model->losses = words_per_token(model, arena, 1);
+    model->hits = words_per_token(model, arena, 1);
     for (int64_t layer = 0; layer < config->layers; layer++) {
         BlockMemory *block = &model->blocks[layer];
-        *block = trains || !layer ? lay_out_block(model, arena) : model->blocks[0];
+        *block = (trains && !model->use.recomputes) || !layer ? lay_out_block(model, arena) : model->blocks[0];
+        if (layer && model->use.recomputes) block->attention_stream = reals_per_token(model, arena, config->width);
         if (decodes)
             block->cache = arena_take(arena, FOR_ACTIVATIONS, 2 * model->use.length * config->width, device->real_size);
     }
@@ -71,11 +86,34 @@ void model_lay_out(void *context, Arena *arena) {
     if (trains) {
         model->gradients = arena_take(arena, FOR_GRADIENTS, model->params.floats, sizeof(float));
         model->d_stream = reals_per_token(model, arena, config->width);
-        model->d_wide = reals_per_token(model, arena, max64(3 * config->width, config->mlp_width));
+        model->d_wide = reals_per_token(model, arena, max64(3 * config->width, model_expanded_width(config)));
+        model->d_branch = reals_per_token(model, arena, config->width);
+        if (config->activation == MLP_SWIGLU) model->d_gated = reals_per_token(model, arena, config->mlp_width);
     }
-    Extent extent = {model->use.tokens, model->use.length, config->width, config->heads,
-                     config->mlp_width, config->vocab,     trains};
+    Extent extent = {model->use.tokens,
+                     model->use.length,
+                     config->width,
+                     config->heads,
+                     model_expanded_width(config),
+                     config->vocab,
+                     trains};
     model->workspace = arena_take(arena, FOR_WORKSPACE, 1, device->ops->workspace_bytes(device, &extent));
+}
+
+/* In doubles, since a far position's angle loses its digits in a float. */
+static bool fill_turns(Model *model, Error *err) {
+    const int64_t size = model->config.width / model->config.heads, count = model->config.context * size;
+    float *turns = memory_new((size_t)count, sizeof *turns, err);
+    if (!turns) return false;
+    for (int64_t position = 0; position < model->config.context; position++) {
+        for (int64_t i = 0; i < size / 2; i++) {
+            const double angle = (double)position * pow(10000, -2.0 * (double)i / (double)size);
+            turns[position * size + i] = (float)cos(angle), turns[position * size + size / 2 + i] = (float)sin(angle);
+        }
+    }
+    model->device->ops->upload(model->device, model->turns, turns, (size_t)count * sizeof *turns);
+    free(turns);
+    return true;
 }
 
 bool model_fill(Model *model, float *array, TensorSource *source, void *context, Error *err) {
@@ -88,16 +126,21 @@ bool model_fill(Model *model, float *array, TensorSource *source, void *context,
     }
     free(values);
     if (ok && array == model->weights) device->ops->to_reals(device, model->working, array, model->params.floats);
-    return ok && model_wait(model, err);
+    return ok && (array != model->weights || !model->turns || fill_turns(model, err)) && model_wait(model, err);
 }
 
-static bool initial_values(void *seed, const Param *param, float *values, Error *err) {
-    param_initial_values(param, *(uint64_t *)seed, values);
+typedef struct {
+    const ModelConfig *config;
+    const InitRules *rules;
+} Start;
+
+static bool initial_values(void *start, const Param *param, float *values, Error *err) {
+    param_initial_values(param, ((Start *)start)->config, ((Start *)start)->rules, values);
     return true;
 }
 
-bool model_initialise(Model *model, uint64_t seed, Error *err) {
-    return model_fill(model, model->weights, initial_values, &seed, err);
+bool model_initialise(Model *model, const InitRules *rules, Error *err) {
+    return model_fill(model, model->weights, initial_values, &(Start){&model->config, rules}, err);
 }
 
 bool model_fetch(const Model *model, const float *array, const Param *param, float *values, Error *err) {

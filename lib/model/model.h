@@ -1,4 +1,4 @@
-/* GPT-2 on a device. model.c holds its memory, and passes.c what it computes.
+/* A transformer on a device. model.c holds its memory, and passes.c what it computes.
 
    A model is made in three moves: model_new; model_lay_out, through an arena; then its weights. */
 #pragma once
@@ -12,11 +12,29 @@ typedef enum { MODEL_TRAINS, MODEL_SCORES, MODEL_DECODES } ModelRole;
 /* What memory is planned for. */
 typedef struct {
     ModelRole role;
-    int64_t tokens; /* in one pass */
-    int64_t length; /* of the longest row or cached sequence */
+    int64_t tokens;             /* in one pass */
+    int64_t length;             /* of the longest row or cached sequence */
+    bool recomputes;            /* it keeps only each block's input, and runs the block again for its backward pass */
+    const struct Model *lender; /* whose weights it uses, if it has none of its own; laid out before it */
 } ModelUse;
 
-/* What the forward pass of one block leaves. Unless the model trains, all blocks share one set, but for the cache. */
+typedef enum {
+    DROP_EMBEDDING,
+    DROP_ATTENTION,
+    DROP_ATTENTION_BRANCH,
+    DROP_ACTIVATION,
+    DROP_MLP_BRANCH,
+    DROP_PLACES
+} DropPlace;
+
+/* The dropout of one training pass. */
+typedef struct {
+    double rates[DROP_PLACES];
+    uint64_t key;      /* the step's */
+    int64_t first_row; /* the batch's, within the step */
+} Noise;
+
+/* What the forward pass of one block leaves. Blocks share all that no backward pass reads again. */
 typedef struct {
     void *attention_stream, *attention_in, *qkv, *attended;
     void *mlp_stream, *mlp_in, *expanded, *activated;
@@ -24,7 +42,7 @@ typedef struct {
     void *cache;
 } BlockMemory;
 
-typedef struct {
+typedef struct Model {
     ModelConfig config;
     ParamTable params;
     ModelUse use;
@@ -37,11 +55,12 @@ typedef struct {
     void *working; /* the weights as the device's reals */
     void *workspace;
     int32_t *ids, *targets;
-    float *target_weights, *losses, *logits;
+    float *target_weights, *losses, *hits, *logits;
+    float *turns; /* RoPE's table */
     void *branch; /* a branch's output, until the next norm adds it to the stream */
     void *final_stream, *final_out;
     float *final_stats;
-    void *d_stream, *d_wide;
+    void *d_stream, *d_branch, *d_wide, *d_gated;
     BlockMemory blocks[];
 } Model;
 
@@ -55,7 +74,7 @@ typedef bool TensorSource(void *context, const Param *param, float *values, Erro
 
 /* Fills a flat device array, tensor by tensor. If that is model->weights, the working weights follow. */
 bool model_fill(Model *model, float *array, TensorSource *source, void *context, Error *err);
-bool model_initialise(Model *model, uint64_t seed, Error *err);
+bool model_initialise(Model *model, const InitRules *rules, Error *err);
 
 /* Copies one tensor of a flat device array to the host, and waits for it. */
 bool model_fetch(const Model *model, const float *array, const Param *param, float *values, Error *err);
@@ -66,11 +85,12 @@ bool model_wait(const Model *model, Error *err);
 /* Sends a batch ahead. If the next pass is on that batch, which must not have changed, it does not send it again. */
 void model_stage(Model *model, const Batch *batch);
 
-/* The loss of each of the batch's targets, not weighted, and 0 where its weight is. */
-void model_score(Model *model, const Batch *batch, float *losses);
+/* The loss of each of the batch's targets, not weighted, and 0 where its weight is. `hits`, as in ops.h, may be NULL.
+ */
+void model_score(Model *model, const Batch *batch, float *losses, float *hits);
 
-/* The same, and adds the gradient of the weighted losses' sum to model->gradients. */
-void model_accumulate(Model *model, const Batch *batch, float *losses);
+/* The losses under dropout. It adds the gradient of the weighted losses' sum to model->gradients. */
+void model_accumulate(Model *model, const Batch *batch, const Noise *noise, float *losses);
 
 /* Continues the cached sequence from position `past` (0 starts a new one), and gives the logits after the last id. */
 void model_decode(Model *model, const int32_t *ids, int64_t count, int64_t past, float *logits);

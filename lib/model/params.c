@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef enum { NONE, WIDTH, QKV_WIDTH, MLP_WIDTH, CONTEXT, VOCAB } Dimension;
+typedef enum { NONE, WIDTH, QKV_WIDTH, MLP_WIDTH, EXPANDED, CONTEXT, VOCAB } Dimension;
 
 /* RESIDUAL is NORMAL, shrunk so that the stream's variance does not grow with depth. */
 typedef enum { ZEROS, ONES, NORMAL, RESIDUAL } Init;
@@ -31,31 +31,53 @@ static const struct {
     [PROJECT_BIAS] = {"attention.project.bias", WIDTH, NONE, ZEROS},
     [MLP_NORM_WEIGHT] = {"mlp.norm.weight", WIDTH, NONE, ONES},
     [MLP_NORM_BIAS] = {"mlp.norm.bias", WIDTH, NONE, ZEROS},
-    [EXPAND_WEIGHT] = {"mlp.expand.weight", MLP_WIDTH, WIDTH, NORMAL},
-    [EXPAND_BIAS] = {"mlp.expand.bias", MLP_WIDTH, NONE, ZEROS},
+    [EXPAND_WEIGHT] = {"mlp.expand.weight", EXPANDED, WIDTH, NORMAL},
+    [EXPAND_BIAS] = {"mlp.expand.bias", EXPANDED, NONE, ZEROS},
     [CONTRACT_WEIGHT] = {"mlp.contract.weight", WIDTH, MLP_WIDTH, RESIDUAL},
     [CONTRACT_BIAS] = {"mlp.contract.bias", WIDTH, NONE, ZEROS},
     [FINAL_NORM_WEIGHT] = {"norm.weight", WIDTH, NONE, ONES},
     [FINAL_NORM_BIAS] = {"norm.bias", WIDTH, NONE, ZEROS},
+    [HEAD_WEIGHT] = {"head.weight", VOCAB, WIDTH, NORMAL},
 };
 
-enum { BLOCK_BEGIN = ATTENTION_NORM_WEIGHT, BLOCK_END = FINAL_NORM_WEIGHT, BLOCK_KINDS = BLOCK_END - BLOCK_BEGIN };
+enum { BLOCK_BEGIN = ATTENTION_NORM_WEIGHT, BLOCK_END = FINAL_NORM_WEIGHT };
+
+static bool has_kind(const ModelConfig *config, ParamKind kind) {
+    switch (kind) {
+    case POSITION_TABLE: return config->positions == POSITIONS_LEARNED;
+    case ATTENTION_NORM_BIAS:
+    case MLP_NORM_BIAS:
+    case FINAL_NORM_BIAS: return config->norm == NORM_LAYER;
+    case QKV_BIAS:
+    case EXPAND_BIAS:
+    case CONTRACT_BIAS: return !config->no_bias;
+    case PROJECT_WEIGHT: return !config->no_projection;
+    case PROJECT_BIAS: return !config->no_projection && !config->no_bias;
+    case HEAD_WEIGHT: return config->untied_head;
+    default: return true;
+    }
+}
+
+static int64_t place_of(ParamKind kind, int64_t layer) { return max64(0, layer) * PARAM_KINDS + kind; }
 
 static void add(ParamTable *table, const ModelConfig *config, ParamKind kind, int64_t layer) {
-    const int64_t sizes[] = {1, config->width, 3 * config->width, config->mlp_width, config->context, config->vocab};
-    const double deviations[] = {0, 0, 0.02, 0.02 / sqrt(2.0 * (double)config->layers)};
+    if (!has_kind(config, kind)) return;
+    const int64_t sizes[] = {1,
+                             config->width,
+                             3 * config->width,
+                             config->mlp_width,
+                             model_expanded_width(config),
+                             config->context,
+                             config->vocab};
     const int64_t rows = sizes[KINDS[kind].rows], columns = sizes[KINDS[kind].columns];
-    const bool matrix = KINDS[kind].columns != NONE;
     Param *param = &table->items[table->count++];
+    table->by_kind[place_of(kind, layer)] = param;
     *param = (Param){.kind = kind,
                      .layer = layer,
-                     .rank = matrix ? 2 : 1,
+                     .rank = KINDS[kind].columns == NONE ? 1 : 2,
                      .shape = {rows, columns},
                      .count = rows * columns,
-                     .offset = table->floats,
-                     .mean = KINDS[kind].init == ONES,
-                     .deviation = deviations[KINDS[kind].init],
-                     .decays = matrix};
+                     .offset = table->floats};
     if (layer == NO_LAYER) {
         snprintf(param->name, sizeof param->name, "%s", KINDS[kind].name);
     } else {
@@ -68,9 +90,10 @@ static void add(ParamTable *table, const ModelConfig *config, ParamKind kind, in
 }
 
 bool params_new(ParamTable *table, const ModelConfig *config, Error *err) {
+    const size_t most = (size_t)(config->layers * PARAM_KINDS);
     *table =
-        (ParamTable){.items = memory_new((size_t)(PARAM_KINDS + config->layers * BLOCK_KINDS), sizeof(Param), err)};
-    if (!table->items) return false;
+        (ParamTable){.items = memory_new(most, sizeof(Param), err), .by_kind = memory_new(most, sizeof(Param *), err)};
+    if (!table->items || !table->by_kind) return false;
     for (int kind = 0; kind < BLOCK_BEGIN; kind++) add(table, config, kind, NO_LAYER);
     for (int64_t layer = 0; layer < config->layers; layer++) {
         for (int kind = BLOCK_BEGIN; kind < BLOCK_END; kind++) add(table, config, kind, layer);
@@ -80,18 +103,30 @@ bool params_new(ParamTable *table, const ModelConfig *config, Error *err) {
 }
 
 const Param *params_find(const ParamTable *table, ParamKind kind, int64_t layer) {
-    int index = (int)kind;
-    if (index >= BLOCK_END) return &table->items[table->count - (PARAM_KINDS - index)];
-    return &table->items[index + (index < BLOCK_BEGIN ? 0 : layer * BLOCK_KINDS)];
+    return table->by_kind[place_of(kind, layer)];
 }
 
-void param_initial_values(const Param *param, uint64_t seed, float *values) {
-    uint64_t key = random_bits(random_bits(seed, RANDOM_WEIGHTS), checksum(param->name, strlen(param->name), 0));
-    if (param->deviation > 0) random_normals(key, param->deviation, values, param->count);
-    for (int64_t i = 0; param->deviation == 0 && i < param->count; i++) values[i] = (float)param->mean;
+void param_initial_values(const Param *param, const ModelConfig *config, const InitRules *rules, float *values) {
+    const double layers = (double)config->layers, width = (double)config->width;
+    const double deviations[][2] = {
+        /* NORMAL and RESIDUAL */
+        [INIT_GPT2] = {0.02, 0.02 / sqrt(2 * layers)},
+        [INIT_MYLLM] = {sqrt(2 / (5 * width)), 1 / (layers * sqrt(width))},
+        [INIT_PLAIN] = {0.02, 0.02},
+    };
+    const Init init = KINDS[param->kind].init;
+    if (init == ZEROS || init == ONES) {
+        for (int64_t i = 0; i < param->count; i++) values[i] = init == ONES;
+        return;
+    }
+    const double by_depth = rules->mlp_by_depth && param->kind == CONTRACT_WEIGHT ? sqrt(layers) : 1;
+    uint64_t key =
+        random_bits(random_bits((uint64_t)rules->seed, RANDOM_WEIGHTS), checksum(param->name, strlen(param->name), 0));
+    random_normals(key, deviations[rules->scheme][init == RESIDUAL] / by_depth, values, param->count);
 }
 
 void params_free(ParamTable *table) {
     free(table->items);
+    free(table->by_kind);
     *table = (ParamTable){0};
 }

@@ -7,7 +7,7 @@
 #include "model/config.h"
 
 typedef enum {
-    TOKEN_TABLE, /* also the output layer's weight */
+    TOKEN_TABLE,
     POSITION_TABLE,
     ATTENTION_NORM_WEIGHT,
     ATTENTION_NORM_BIAS,
@@ -23,6 +23,7 @@ typedef enum {
     CONTRACT_BIAS,
     FINAL_NORM_WEIGHT,
     FINAL_NORM_BIAS,
+    HEAD_WEIGHT, /* without it, the output layer uses TOKEN_TABLE */
     PARAM_KINDS,
 } ParamKind;
 
@@ -35,24 +36,33 @@ typedef struct {
     int rank;
     int64_t shape[2]; /* a linear layer's is (outputs, inputs) */
     int64_t count, offset;
-    double mean, deviation; /* of its initial values */
-    bool decays;
 } Param;
 
 typedef struct {
     Param *items;
     int64_t count;
-    int64_t parameters; /* the model's size, as people quote it */
-    int64_t floats;     /* the length of a flat array */
-    int64_t largest;    /* the largest tensor's count */
+    const Param **by_kind; /* (layers, PARAM_KINDS) */
+    int64_t parameters;    /* the model's size, as people quote it */
+    int64_t floats;        /* the length of a flat array */
+    int64_t largest;       /* the largest tensor's count */
 } ParamTable;
 
 /* Free it either way. */
 bool params_new(ParamTable *table, const ModelConfig *config, Error *err);
 
-/* `layer` is ignored for a kind that is in no block. */
+/* NULL if the model has none. */
 const Param *params_find(const ParamTable *table, ParamKind kind, int64_t layer);
 
-/* Initial values depend on the seed and the tensor's name alone. */
-void param_initial_values(const Param *param, uint64_t seed, float *values);
+typedef enum { INIT_GPT2, INIT_MYLLM, INIT_PLAIN } InitScheme;
+#define INIT_CHOICES "gpt2|myllm|plain"
+
+typedef struct {
+    int64_t seed;
+    InitScheme scheme;
+    bool mlp_by_depth; /* the MLP's second matrix is also divided by sqrt(layers) */
+} InitRules;
+
+/* Initial values depend on the rules, the model's size and the tensor's name alone. */
+void param_initial_values(const Param *param, const ModelConfig *config, const InitRules *rules, float *values);
+
 void params_free(ParamTable *table);

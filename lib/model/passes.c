@@ -3,30 +3,58 @@
 #include "model/model.h"
 
 #include "base/arith.h"
+#include "base/random.h"
 
 #include <math.h>
 
 typedef struct {
     Model *model;
     int64_t rows, length, past;
+    const Noise *noise; /* NULL unless it trains */
 } Pass;
 
 typedef struct {
     Norm attention_norm;
     Linear qkv;
+    Rope rope;
     Attention attention;
     Linear project;
     Norm mlp_norm;
-    Linear expand, contract;
+    Linear expand;
+    Swiglu swiglu;
+    Linear contract;
 } Block;
 
+/* These two are NULL for a tensor that the model does not have. */
 static const void *weight(const Model *model, ParamKind kind, int64_t layer) {
-    return (const char *)model->working +
-           (size_t)params_find(&model->params, kind, layer)->offset * model->device->real_size;
+    const Param *param = params_find(&model->params, kind, layer);
+    return param ? (const char *)model->working + (size_t)param->offset * model->device->real_size : NULL;
 }
 
 static float *gradient(const Model *model, ParamKind kind, int64_t layer) {
-    return model->gradients + params_find(&model->params, kind, layer)->offset;
+    const Param *param = params_find(&model->params, kind, layer);
+    return param ? model->gradients + param->offset : NULL;
+}
+
+static ParamKind head_kind(const Model *model) { return model->config.untied_head ? HEAD_WEIGHT : TOKEN_TABLE; }
+
+static Dropout dropout_of(const Pass *pass, DropPlace place, int64_t layer) {
+    const Noise *noise = pass->noise;
+    if (!noise) return (Dropout){0};
+    const int64_t streams_per_row = place == DROP_ATTENTION ? pass->model->config.heads : pass->length;
+    return (Dropout){(float)noise->rates[place], random_bits(noise->key, (uint64_t)(layer * DROP_PLACES + place)),
+                     noise->first_row * streams_per_row};
+}
+
+/* Drops from `in` to `out`, in either direction. Returns `out`; or if that place has no dropout, `in`. */
+static void *drop(const Pass *pass, DropPlace place, int64_t layer, void *out, void *in) {
+    const Model *model = pass->model;
+    const Drop op = {out, in, pass->rows * pass->length,
+                     place == DROP_ACTIVATION ? model->config.mlp_width : model->config.width,
+                     dropout_of(pass, place, layer)};
+    if (op.dropout.rate == 0) return in;
+    model->device->ops->drop(model->device, &op);
+    return out;
 }
 
 /* In the next four, `kind` is a weight, and its bias is the kind after it. */
@@ -43,18 +71,20 @@ static Norm norm_of(const Pass *pass, ParamKind kind, int64_t layer, const void 
                   .bias = weight(model, kind + 1, layer),
                   .tokens = pass->rows * pass->length,
                   .width = model->config.width,
-                  .epsilon = (float)model->config.norm_epsilon};
+                  .epsilon = (float)model->config.norm_epsilon,
+                  .rms = model->config.norm == NORM_RMS};
 }
 
 static Linear linear_of(const Pass *pass, ParamKind kind, int64_t layer, const void *in, void *out) {
-    const int64_t *shape = params_find(&pass->model->params, kind, layer)->shape;
+    const Param *param = params_find(&pass->model->params, kind, layer);
+    if (!param) return (Linear){0};
     return (Linear){.out = out,
                     .in = in,
                     .weight = weight(pass->model, kind, layer),
                     .bias = weight(pass->model, kind + 1, layer),
                     .tokens = pass->rows * pass->length,
-                    .inputs = shape[1],
-                    .outputs = shape[0]};
+                    .inputs = param->shape[1],
+                    .outputs = param->shape[0]};
 }
 
 static void norm_backward(const Model *model, const Norm *norm, ParamKind kind, int64_t layer, const void *d_out) {
@@ -80,25 +110,34 @@ static Embed embed_of(const Pass *pass) {
                    pass->past};
 }
 
-static Block block_of(const Pass *pass, int64_t layer) {
+/* A block that runs `again` finds its stream already summed. */
+static Block block_of(const Pass *pass, int64_t layer, bool again) {
     const Model *model = pass->model;
+    const ModelConfig *config = &model->config;
     const BlockMemory *at = &model->blocks[layer];
-    const void *before = layer ? at[-1].mlp_stream : NULL; /* the first block's stream is the embedding itself */
-    const int64_t heads = model->config.heads, head_size = model->config.width / heads;
+    const void *before =
+        layer && !again ? at[-1].mlp_stream : NULL; /* the first block's stream is the embedding itself */
+    const int64_t heads = config->heads, head_size = config->width / heads;
+    const bool gated = config->activation == MLP_SWIGLU;
+    const float scale = 1 / sqrtf((float)head_size) / (float)(config->scale_by_layer ? layer + 1 : 1);
     Block block = {
         .attention_norm = norm_of(pass, ATTENTION_NORM_WEIGHT, layer, before, at->attention_stream, at->attention_in,
                                   at->attention_stats),
         .qkv = linear_of(pass, QKV_WEIGHT, layer, at->attention_in, at->qkv),
-        .attention = {at->attended, at->log_sums, at->qkv, pass->rows, pass->length, heads, head_size,
-                      1 / sqrtf((float)head_size)},
+        .rope = {at->qkv, model->turns, pass->rows, pass->length, heads, head_size, pass->past, false},
+        .attention = {at->attended, at->log_sums, at->qkv, pass->rows, pass->length, heads, head_size, scale,
+                      dropout_of(pass, DROP_ATTENTION, layer)},
         .project = linear_of(pass, PROJECT_WEIGHT, layer, at->attended, model->branch),
         .mlp_norm =
             norm_of(pass, MLP_NORM_WEIGHT, layer, at->attention_stream, at->mlp_stream, at->mlp_in, at->mlp_stats),
-        .expand = linear_of(pass, EXPAND_WEIGHT, layer, at->mlp_in, at->activated),
+        .expand = linear_of(pass, EXPAND_WEIGHT, layer, at->mlp_in, gated ? at->expanded : at->activated),
+        .swiglu = {gated ? at->activated : NULL, at->expanded, pass->rows * pass->length, config->mlp_width},
         .contract = linear_of(pass, CONTRACT_WEIGHT, layer, at->activated, model->branch),
     };
-    block.expand.activation = ACTIVATION_GELU_TANH;
-    block.expand.before = at->expanded;
+    if (!gated) {
+        block.expand.activation = config->activation == MLP_GELU ? ACTIVATION_GELU : ACTIVATION_GELU_TANH;
+        block.expand.before = at->expanded;
+    }
     return block;
 }
 
@@ -112,57 +151,93 @@ static Norm final_norm_of(const Pass *pass) {
 static Head head_of(const Model *model, int64_t first_token, int64_t tokens) {
     const char *in =
         (const char *)model->final_out + (size_t)(first_token * model->config.width) * model->device->real_size;
-    return (Head){in, weight(model, TOKEN_TABLE, NO_LAYER), tokens, model->config.width, model->config.vocab};
+    return (Head){in, weight(model, head_kind(model), NO_LAYER), tokens, model->config.width, model->config.vocab};
+}
+
+/* Leaves the MLP's output in model->branch, unless it runs `again`: no backward pass reads that. */
+static void forward_block(const Pass *pass, int64_t layer, bool again) {
+    const Model *model = pass->model;
+    Device *device = model->device;
+    const DeviceOps *ops = device->ops;
+    const BlockMemory *at = &model->blocks[layer];
+    const KeyValueCache cache = {at->cache, model->use.length, pass->past};
+    Block block = block_of(pass, layer, again);
+
+    ops->norm(device, &block.attention_norm);
+    ops->linear(device, &block.qkv);
+    if (block.rope.turns) ops->rope(device, &block.rope);
+    cache.entries ? ops->attention_cached(device, &block.attention, &cache) : ops->attention(device, &block.attention);
+    if (block.project.out) ops->linear(device, &block.project);
+    block.mlp_norm.branch =
+        drop(pass, DROP_ATTENTION_BRANCH, layer, model->branch, block.project.out ? model->branch : at->attended);
+
+    ops->norm(device, &block.mlp_norm);
+    ops->linear(device, &block.expand);
+    if (block.swiglu.out) ops->swiglu(device, &block.swiglu);
+    drop(pass, DROP_ACTIVATION, layer, at->activated, at->activated);
+    if (again) return;
+    ops->linear(device, &block.contract);
+    drop(pass, DROP_MLP_BRANCH, layer, model->branch, model->branch);
 }
 
 /* From model->ids to model->final_out. */
 static void forward(const Pass *pass) {
     Model *model = pass->model;
     Device *device = model->device;
-    const DeviceOps *ops = device->ops;
     const Embed embed = embed_of(pass);
     const Norm final_norm = final_norm_of(pass);
-
     device->workspace = model->workspace;
-    ops->embed(device, &embed);
-    for (int64_t layer = 0; layer < model->config.layers; layer++) {
-        const Block block = block_of(pass, layer);
-        const KeyValueCache cache = {model->blocks[layer].cache, model->use.length, pass->past};
-        ops->norm(device, &block.attention_norm);
-        ops->linear(device, &block.qkv);
-        cache.entries ? ops->attention_cached(device, &block.attention, &cache)
-                      : ops->attention(device, &block.attention);
-        ops->linear(device, &block.project);
-        ops->norm(device, &block.mlp_norm);
-        ops->linear(device, &block.expand);
-        ops->linear(device, &block.contract);
-    }
-    ops->norm(device, &final_norm);
+    device->ops->embed(device, &embed);
+    drop(pass, DROP_EMBEDDING, 0, embed.out, embed.out);
+    for (int64_t layer = 0; layer < model->config.layers; layer++) forward_block(pass, layer, false);
+    device->ops->norm(device, &final_norm);
 }
 
-/* From the gradient of model->final_out, in `d_narrow`, to that of every parameter. */
-static void backward(const Pass *pass, void *d_narrow) {
+/* Adds the block's share to model->d_stream. model->branch is scratch. */
+static void backward_block(const Pass *pass, int64_t layer) {
     const Model *model = pass->model;
     Device *device = model->device;
-    void *d_stream = model->d_stream, *d_wide = model->d_wide;
+    Block block = block_of(pass, layer, false);
+    void *d_narrow = model->branch, *d_wide = model->d_wide, *d_activated = block.swiglu.out ? model->d_gated : d_wide;
+
+    void *d_branch = drop(pass, DROP_MLP_BRANCH, layer, model->d_branch, model->d_stream);
+    linear_backward(
+        model, &block.contract, CONTRACT_WEIGHT, layer,
+        (LinearGrad){.d_out = d_branch, .d_in = d_activated, .source = block.swiglu.out ? NULL : &block.expand});
+    drop(pass, DROP_ACTIVATION, layer, d_activated, d_activated);
+    if (block.swiglu.out) device->ops->swiglu_backward(device, &block.swiglu, &(SwigluGrad){d_wide, d_activated});
+    linear_backward(model, &block.expand, EXPAND_WEIGHT, layer, (LinearGrad){.d_out = d_wide, .d_in = d_narrow});
+    norm_backward(model, &block.mlp_norm, MLP_NORM_WEIGHT, layer, d_narrow);
+
+    d_branch = drop(pass, DROP_ATTENTION_BRANCH, layer, model->d_branch, model->d_stream);
+    if (block.project.out)
+        linear_backward(model, &block.project, PROJECT_WEIGHT, layer,
+                        (LinearGrad){.d_out = d_branch, .d_in = d_narrow});
+    device->ops->attention_backward(device, &block.attention,
+                                    &(AttentionGrad){d_wide, block.project.out ? d_narrow : d_branch});
+    block.rope.qkv = d_wide, block.rope.back = true;
+    if (block.rope.turns) device->ops->rope(device, &block.rope);
+    linear_backward(model, &block.qkv, QKV_WEIGHT, layer, (LinearGrad){.d_out = d_wide, .d_in = d_narrow});
+    norm_backward(model, &block.attention_norm, ATTENTION_NORM_WEIGHT, layer, d_narrow);
+}
+
+/* From the gradient of model->final_out, in model->branch, to that of every parameter. */
+static void backward(const Pass *pass) {
+    const Model *model = pass->model;
+    Device *device = model->device;
     const Embed embed = embed_of(pass);
     const Norm final_norm = final_norm_of(pass);
-
-    device->ops->zero(device, d_stream, (size_t)(pass->rows * pass->length * model->config.width) * device->real_size);
-    norm_backward(model, &final_norm, FINAL_NORM_WEIGHT, NO_LAYER, d_narrow);
-    for (int64_t layer = model->config.layers - 1; layer >= 0; layer--) {
-        const Block block = block_of(pass, layer);
-        linear_backward(model, &block.contract, CONTRACT_WEIGHT, layer,
-                        (LinearGrad){.d_out = d_stream, .d_in = d_wide, .source = &block.expand});
-        linear_backward(model, &block.expand, EXPAND_WEIGHT, layer, (LinearGrad){.d_out = d_wide, .d_in = d_narrow});
-        norm_backward(model, &block.mlp_norm, MLP_NORM_WEIGHT, layer, d_narrow);
-        linear_backward(model, &block.project, PROJECT_WEIGHT, layer,
-                        (LinearGrad){.d_out = d_stream, .d_in = d_narrow});
-        device->ops->attention_backward(device, &block.attention, &(AttentionGrad){.d_out = d_narrow, .d_qkv = d_wide});
-        linear_backward(model, &block.qkv, QKV_WEIGHT, layer, (LinearGrad){.d_out = d_wide, .d_in = d_narrow});
-        norm_backward(model, &block.attention_norm, ATTENTION_NORM_WEIGHT, layer, d_narrow);
+    const int64_t last = model->config.layers - 1;
+    device->ops->zero(device, model->d_stream,
+                      (size_t)(pass->rows * pass->length * model->config.width) * device->real_size);
+    norm_backward(model, &final_norm, FINAL_NORM_WEIGHT, NO_LAYER, model->branch);
+    for (int64_t layer = last; layer >= 0; layer--) {
+        if (model->use.recomputes && layer < last) forward_block(pass, layer, true);
+        backward_block(pass, layer);
     }
-    EmbedGrad grad = {gradient(model, TOKEN_TABLE, NO_LAYER), gradient(model, POSITION_TABLE, NO_LAYER), d_stream};
+    drop(pass, DROP_EMBEDDING, 0, model->d_stream, model->d_stream);
+    EmbedGrad grad = {gradient(model, TOKEN_TABLE, NO_LAYER), gradient(model, POSITION_TABLE, NO_LAYER),
+                      model->d_stream};
     device->ops->embed_backward(device, &embed, &grad);
 }
 
@@ -175,27 +250,35 @@ void model_stage(Model *model, const Batch *batch) {
     model->staged = batch;
 }
 
-static void score(Model *model, const Batch *batch, float *losses, bool with_gradients) {
+static void score(Model *model, const Batch *batch, const Noise *noise, float *losses, float *hits) {
     Device *device = model->device;
-    const Pass pass = {model, batch->rows, batch->length, 0};
+    const Pass pass = {model, batch->rows, batch->length, 0, noise};
     const size_t tokens = (size_t)(batch->rows * batch->length);
     const Head head = head_of(model, 0, (int64_t)tokens);
-    HeadLoss loss = {.losses = model->losses, .targets = model->targets, .weights = model->target_weights};
-    if (with_gradients) {
+    HeadLoss loss = {.losses = model->losses,
+                     .targets = model->targets,
+                     .weights = model->target_weights,
+                     .hits = hits ? model->hits : NULL};
+    if (noise) {
         loss.d_in = model->branch; /* free once the forward pass is over */
-        loss.d_weight = gradient(model, TOKEN_TABLE, NO_LAYER);
+        loss.d_weight = gradient(model, head_kind(model), NO_LAYER);
     }
     if (model->staged != batch) model_stage(model, batch);
     model->staged = NULL;
     forward(&pass);
     device->ops->head_loss(device, &head, &loss);
     device->ops->download(device, losses, model->losses, tokens * sizeof *losses);
-    if (with_gradients) backward(&pass, loss.d_in);
+    if (hits) device->ops->download(device, hits, model->hits, tokens * sizeof *hits);
+    if (noise) backward(&pass);
 }
 
-void model_score(Model *model, const Batch *batch, float *losses) { score(model, batch, losses, false); }
+void model_score(Model *model, const Batch *batch, float *losses, float *hits) {
+    score(model, batch, NULL, losses, hits);
+}
 
-void model_accumulate(Model *model, const Batch *batch, float *losses) { score(model, batch, losses, true); }
+void model_accumulate(Model *model, const Batch *batch, const Noise *noise, float *losses) {
+    score(model, batch, noise, losses, NULL);
+}
 
 void model_decode(Model *model, const int32_t *ids, int64_t count, int64_t past, float *logits) {
     Device *device = model->device;
@@ -203,7 +286,7 @@ void model_decode(Model *model, const int32_t *ids, int64_t count, int64_t past,
     for (int64_t done = 0; done < count; done += piece) {
         piece = min64(model->use.tokens, count - done);
         device->ops->upload(device, model->ids, ids + done, (size_t)piece * sizeof *ids);
-        forward(&(Pass){model, 1, piece, past + done});
+        forward(&(Pass){model, 1, piece, past + done, NULL});
     }
     const Head head = head_of(model, piece - 1, 1);
     device->ops->head_logits(device, &head, model->logits);

@@ -11,6 +11,8 @@ Span bpe_bytes(const Bpe *bpe, int32_t id) {
     return (Span){bpe->bytes.data + start, bpe->ends[id] - start};
 }
 
+size_t bpe_text_size(const Bpe *bpe, int32_t id) { return id == bpe->count - 1 ? 0 : bpe_bytes(bpe, id).size; }
+
 static int32_t *bytes_slot(const Bpe *bpe, Span bytes) {
     for (size_t at = checksum(bytes.start, bytes.size, 0);; at++) {
         int32_t *slot = &bpe->by_bytes[at & bpe->mask];

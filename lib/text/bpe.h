@@ -14,6 +14,9 @@ Bpe *bpe_new(const Vocab *vocab, Error *err);
 /* The bytes of an id in the vocabulary. */
 Span bpe_bytes(const Bpe *bpe, int32_t id);
 
+/* How many of those are text: none of end-of-text's. */
+size_t bpe_text_size(const Bpe *bpe, int32_t id);
+
 /* The id of a token as merges.txt and vocab.json spell it, or -1. */
 int32_t bpe_find_spelled(const Bpe *bpe, Span spelled);
 

@@ -7,8 +7,7 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-static const double SAVE_SECONDS = 30 * 60;
-
+static atomic_bool save_requested;
 static atomic_int received;
 static atomic_long received_ms;
 
@@ -25,6 +24,12 @@ static void on_signal(int number) {
     }
 }
 
+static void on_save_request(int number) { save_requested = true; }
+
+void control_catch_save_requests(void) {
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_save_request, .sa_flags = SA_RESTART}, NULL);
+}
+
 Control control_start(double started, double max_time) {
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
@@ -36,18 +41,14 @@ void control_note_step(Control *control, double seconds) {
     control->longest_step = fmax(control->longest_step, seconds);
 }
 
-void control_note_save(Control *control, double seconds) {
-    control->longest_save = fmax(control->longest_save, seconds);
-    control->saved_at = clock_seconds();
-}
-
-const char *control_pause_reason(const Control *control) {
+const char *control_pause_reason(const Control *control, double seconds_to_save) {
     if (received) return received == SIGINT ? "SIGINT" : "SIGTERM";
     /* Until a save has been timed, it is taken to be as long as a step. */
-    double needed = control->longest_step + fmax(control->longest_save, control->longest_step);
+    double needed = control->longest_step + fmax(seconds_to_save, control->longest_step);
     return control->deadline && clock_seconds() + needed > control->deadline ? "--max-time" : NULL;
 }
 
-bool control_save_due(const Control *control) {
-    return clock_seconds() + control->longest_step - control->saved_at > SAVE_SECONDS;
+bool control_take_save_request(Control *control, double most_seconds) {
+    return atomic_exchange(&save_requested, false) ||
+           clock_seconds() + control->longest_step - control->saved_at > most_seconds;
 }

@@ -5,17 +5,20 @@
 
 typedef struct {
     double deadline; /* 0: none */
-    double saved_at, longest_step, longest_save;
+    double saved_at, longest_step;
 } Control;
 
-/* From now on SIGINT and SIGTERM ask for a pause. Another SIGINT, over a second later, ends the process at once. */
+/* From now on SIGINT and SIGTERM ask for a pause, and SIGUSR1 for a save. Another SIGINT, over a second later, ends the
+   process at once. */
 Control control_start(double started, double max_time);
 
+/* So that it does not end a run that is still starting. */
+void control_catch_save_requests(void);
+
 void control_note_step(Control *control, double seconds);
-void control_note_save(Control *control, double seconds);
 
 /* Why the run must pause rather than take another step, or NULL. */
-const char *control_pause_reason(const Control *control);
+const char *control_pause_reason(const Control *control, double seconds_to_save);
 
-/* Whether another step would leave over 30 minutes of work unsaved. */
-bool control_save_due(const Control *control);
+/* Whether SIGUSR1 has come, or another step would leave over `most_seconds` of work unsaved. */
+bool control_take_save_request(Control *control, double most_seconds);

@@ -4,6 +4,7 @@
 #include "base/progress.h"
 #include "base/tool.h"
 #include "ckpt/run_folder.h"
+#include "text/utf8.h"
 #include "train/metrics.h"
 
 #include <fnmatch.h>
@@ -11,22 +12,30 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CONFIG_NAME "resolved.conf"
 
-static bool check_resumed(const Run *run, Error *err) {
+/* --override allows other data and options, but never another shape or tokenizer. */
+static bool check_resumed(const Run *run, const ModelFile *saved, Error *err) {
     const TrainOptions *options = &run->options;
-    bool same_data = !options->shards.count || run->resumed->data_digest == run->data.digest;
-    if (same_data ? train_options_agree(options, run->resumed->training, err)
-                  : fail(err, "it was trained on other data than %s%s", options->shards.items[0],
-                         options->shards.count > 1 ? " and the rest now give" : " now holds"))
+    const char *data = options->shards.count ? options->shards.items[0] : NULL;
+    if (!train_options_agree(options, saved->training, OPTION_SHAPES_MODEL, err) ||
+        (data && !model_file_accepts(saved, dataset_vocab(&run->data), data, err))) {
+        return fail_at(err, "%s is of another model: ", saved->path.text) ||
+               fail_more(err, ". Use its own options, or choose another --ckpt");
+    }
+    const bool same_data = !data || saved->data_digest == run->data.digest;
+    if (same_data ? train_options_agree(options, saved->training, OPTION_DEFINES_RUN, err)
+                  : fail(err, "it was trained on other data than --shards now gives"))
         return true;
-    fail_at(err, "%s holds a different run: ", options->ckpt);
-    return fail_more(err,
-                     ". Resume it with its own data and options (see %s), or choose another --ckpt; --init %s starts "
-                     "that from these weights",
-                     path_join(options->ckpt, CONFIG_NAME).text, options->ckpt);
+    if (options->override) return warning("going on from %s although %s", saved->path.text, err->message), true;
+    fail_at(err, "%s is of a different run: ", saved->path.text);
+    return fail_more(
+        err,
+        ". Resume it with its own data and options (see %s), pass --override to change them, or choose another --ckpt",
+        CONFIG_NAME);
 }
 
 /* A run that died before its first checkpoint starts again, but only as itself. */
@@ -39,7 +48,7 @@ static bool check_unsaved(const Run *run, Error *err) {
     TrainOptions before = TRAIN_DEFAULTS;
     bool ok = settings_from_file(&settings, TRAIN_OPTIONS, path.text, err) && settings_apply(&settings, &before, err);
     Json *saved = train_options_json(&before);
-    ok = ok && train_options_agree(&run->options, saved, err);
+    ok = ok && (run->options.override || train_options_agree(&run->options, saved, OPTION_DEFINES_RUN, err));
     json_free(saved);
     settings_free(&settings);
     if (ok) return warning("%s has metrics but no checkpoint, so the run starts again from step 0", folder), true;
@@ -49,15 +58,52 @@ static bool check_unsaved(const Run *run, Error *err) {
 }
 
 bool run_check_folder(const Run *run, Error *err) {
-    return run->resumed ? check_resumed(run, err) : !run->options.ckpt || check_unsaved(run, err);
+    const ModelFile *own = run->superseded;
+    if (!run->resumed) return !run->options.ckpt || check_unsaved(run, err);
+    return check_resumed(run, run->resumed, err) &&
+           (!own || own->step == run->resumed->step || check_resumed(run, own, err));
 }
 
 static bool remove_partial(void *unused, const char *folder, const char *name, Error *err) {
-    if (fnmatch("step_*.bin.partial", name, 0) == 0) unlink(path_join(folder, name).text);
+    if (fnmatch("step_*.bin.partial", name, 0) == 0 || fnmatch("weights_*.bin.partial", name, 0) == 0)
+        unlink(path_join(folder, name).text);
     return true;
 }
 
-/* Any checkpoint past the one resumed is damaged. It is renamed, so that no save overwrites it. */
+typedef struct {
+    int64_t first_step;
+    Path to;
+} Move;
+
+static bool move_if_later(void *context, const char *folder, const char *name, Error *err) {
+    const Move *move = context;
+    const int64_t step = strchr(name, '_') ? strtoll(strchr(name, '_') + 1, NULL, 10) : -1;
+    const bool ours =
+        strcmp(name, run_folder_checkpoint("", step).text) == 0 || strcmp(name, run_folder_weights("", step).text) == 0;
+    const Path from = path_join(folder, name);
+    return !ours || step < move->first_step || rename(from.text, path_join(move->to.text, name).text) == 0 ||
+           fail_system(err, "cannot move %s", from.text);
+}
+
+/* What --resume-from goes back past is kept in a folder of its own, with the metrics as they were. */
+static bool set_later_aside(const Run *run, Error *err) {
+    const char *folder = run->options.ckpt;
+    const Path metrics = path_join(folder, METRICS_NAME);
+    Move move = {run->first_step, {""}};
+    for (int n = 1; !*move.to.text || path_exists(move.to.text); n++)
+        move.to = path_join(folder, path_of("abandoned-%d", n).text);
+    Buffer text = {0};
+    const bool ok = folder_create(move.to.text, err) &&
+                    (!path_exists(metrics.text) ||
+                     (file_load(metrics.text, SIZE_MAX, &text, err) &&
+                      file_save(path_join(move.to.text, METRICS_NAME).text, text.data, text.size, err))) &&
+                    folder_each(folder, move_if_later, &move, err) && folder_sync(folder, err);
+    buffer_free(&text);
+    if (ok) warning("what came after step %lld is now in %s", (long long)run->resumed->step, move.to.text);
+    return ok;
+}
+
+/* Any other checkpoint past the one resumed is damaged. It is renamed, so that no save overwrites it. */
 static bool set_damaged_aside(const Run *run, Error *err) {
     StepList list;
     bool ok = run_folder_list(run->options.ckpt, &list, err);
@@ -85,26 +131,50 @@ static bool save_config(const Run *run, Error *err) {
     return ok;
 }
 
-bool run_open_folder(Run *run, Error *err) {
-    const char *folder = run->options.ckpt;
-    return (run->lock.fd >= 0 || (folder_create(folder, err) && folder_lock(&run->lock, folder, err))) &&
-           folder_each(folder, remove_partial, NULL, err) && (!run->resumed || set_damaged_aside(run, err)) &&
-           save_config(run, err) && metrics_open(&run->metrics, folder, run->first_step, err);
+static bool append_row(const Run *run, int64_t index, int32_t *ids, Buffer *text, Error *err) {
+    const Row *row = &run->trainer.rows[index];
+    const Tokens *tokens = &run->trainer.order.mix.portions[row->source].tokens;
+    bool ok = tokens->read(tokens, row->window.first, row->window.count + 1, ids, err) &&
+              buffer_printf(text, err, "%s=== row %lld: %s from token %s\n", index ? "\n" : "", (long long)index,
+                            label_counted(row->window.count, "target").text, label_count(row->window.first).text);
+    for (int64_t i = 0; ok && i <= row->window.count; i++) {
+        ok = run->bpe ? buffer_append(text, bpe_bytes(run->bpe, ids[i]).start, bpe_bytes(run->bpe, ids[i]).size, err)
+                      : buffer_printf(text, err, "%d ", ids[i]);
+    }
+    return ok;
 }
 
-bool run_save(Run *run, int64_t step, Error *err) {
-    Checkpoint checkpoint = {
-        .model = run->trainer.model,
-        .vocab = dataset_vocab(&run->data),
-        .step = step,
-        .training = train_options_json(&run->options),
-        .data_digest = run->data.digest,
-        .arrays = run->trainer.arrays,
-        .array_count = TRAINER_ARRAYS,
-    };
-    /* The metrics go to disk first, so that a checkpoint is never ahead of them. */
-    bool ok = file_sync(&run->metrics, err) &&
-              checkpoint_save(&checkpoint, run_folder_checkpoint(run->options.ckpt, step).text, err);
-    json_free(checkpoint.training);
+static bool save_first_batch(Run *run, Error *err) {
+    Buffer bytes = {0}, text = {0};
+    bool ok = trainer_find_rows(&run->trainer, 0, err);
+    for (int64_t i = 0; ok && i < run->trainer.order.rows_per_step; i++)
+        ok = append_row(run, i, run->trainer.batch.ids, &bytes, err);
+    ok = ok && buffer_append(&bytes, "\n", 1, err) && utf8_append_mended(&text, (Span){bytes.data, bytes.size}, err) &&
+         file_save(path_join(run->options.ckpt, "first_batch.txt").text, text.data, text.size, err);
+    buffer_free(&bytes);
+    buffer_free(&text);
     return ok;
+}
+
+/* It begins with what was said before the folder was open. */
+static bool open_log(Run *run, Error *err) {
+    const Path path = path_join(run->options.ckpt, "train.log");
+    FILE *log = fopen(path.text, "ae");
+    if (!log) return fail_system(err, "cannot write %s", path.text);
+    if (run->log) fclose(run->log);
+    char date[32];
+    strftime(date, sizeof date, "%F %T UTC", gmtime(&(time_t){time(NULL)}));
+    fprintf(log, "== %s, lmpipe %s\n%s", date, LMPIPE_VERSION, run->early_log ? run->early_log : "");
+    messages_record(run->log = log);
+    return true;
+}
+
+bool run_open_folder(Run *run, Error *err) {
+    const char *folder = run->options.ckpt;
+    const bool goes_back = run->superseded && run->superseded->step >= run->first_step;
+    return (run->lock.fd >= 0 || (folder_create(folder, err) && folder_lock(&run->lock, folder, err))) &&
+           open_log(run, err) && folder_each(folder, remove_partial, NULL, err) &&
+           (!goes_back || set_later_aside(run, err)) && (!run->resumed || set_damaged_aside(run, err)) &&
+           save_config(run, err) && (run->first_step || save_first_batch(run, err)) &&
+           metrics_open(&run->metrics, folder, run->first_step, err);
 }

@@ -2,19 +2,41 @@
 #pragma once
 
 #include "model/device.h"
+#include "model/model.h"
 #include "train/schedule.h"
 
 typedef struct {
     TextList shards, config_files;
     const char *ckpt, *preset, *init;
-    int64_t layers, heads, width, context, seq_len;
+
+    ModelConfig model; /* but for its vocabulary, which comes with the data */
+    InitRules init_rules;
+    double dropout, dropout_rates[DROP_PLACES];
+
     Schedule schedule;
     double epochs;
-    int64_t batch_tokens, micro_batch, seed;
-    double beta1, beta2, epsilon, weight_decay, clip;
-    bool no_shuffle;
-    int64_t ckpt_every, log_every, val_every, val_tokens, stop_after;
+    int64_t tokens, batch_tokens, seq_len, micro_batch;
+    bool no_shuffle, pad_documents, recompute;
+
+    double beta1, beta2, epsilon, weight_decay, clip, clip_value, loss_spike, norm_spike;
+    bool decay_all;
+    int64_t max_skips;
+
+    int64_t log_every, val_every, val_tokens, eval_every, eval_limit, eval_stride;
+    int64_t sample_every, samples, sample_tokens, sample_top_k;
+    double sample_temperature;
+    TextList evals, prompts;
+
+    int64_t ckpt_every, keep;
+    const char *ckpt_at, *ckpt_schedule;
+    double ckpt_time;
+    bool ckpt_initial, keep_weights;
+
+    const char *resume_from;
+    int64_t skip_data, stop_after;
     double max_time;
+    bool override;
+
     DeviceOptions device;
     bool dry_run, json, quiet;
 } TrainOptions;
@@ -27,5 +49,5 @@ extern const TrainOptions TRAIN_DEFAULTS;
 /* The options that are saved with a run, by name. */
 Json *train_options_json(const TrainOptions *options);
 
-/* Fails, listing the differences, unless the options that define a run agree with those that were saved. */
-bool train_options_agree(const TrainOptions *options, const Json *saved, Error *err);
+/* Fails, listing the differences, unless the options that have `flag` agree with those that were saved. */
+bool train_options_agree(const TrainOptions *options, const Json *saved, int flag, Error *err);

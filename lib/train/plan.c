@@ -21,16 +21,15 @@ static PRINTF_LIKE(3) void show(const Run *run, const char *title, const char *f
     }
 }
 
-static double passes(const Run *run, int source) {
+static double passes(const Run *run, int source, int64_t steps) {
     const RowOrder *order = &run->trainer.order;
-    return (double)(run->options.schedule.steps * order->rows_per_step) * order->mix.portions[source].share /
+    return (double)(steps * order->rows_per_step) * order->mix.portions[source].share /
            (double)max64(0, order_rows_per_pass(order, source));
 }
 
-/* Those over the source that is repeated most; NaN without data. */
-static double most_passes(const Run *run) {
+double run_passes(const Run *run, int64_t steps) {
     double most = NAN;
-    for (int source = 0; source < run->trainer.order.mix.count; source++) most = fmax(most, passes(run, source));
+    for (int source = 0; source < run->trainer.order.mix.count; source++) most = fmax(most, passes(run, source, steps));
     return most;
 }
 
@@ -43,8 +42,8 @@ static void print_json(const Run *run) {
     json_put_int(json, "steps", options->schedule.steps);
     json_put_int(json, "first_step", run->first_step);
     json_put_int(json, "batch_tokens", options->batch_tokens);
-    json_put_int(json, "memory_bytes", run->trainer.arena.used);
-    json_put_real(json, "passes", most_passes(run));
+    json_put_int(json, "memory_bytes", arena_bytes(&run->trainer.arena));
+    json_put_real(json, "passes", run_passes(run, options->schedule.steps));
     json_put(json, "config", train_options_json(options));
     json_print(json);
 }
@@ -59,7 +58,7 @@ static void show_data(const Run *run) {
              mix->count > 1 ? path_of("%.3g%% from %s: ", 100 * mix->portions[i].share, options->shards.items[i]).text
                             : "",
              label_counted(mix->portions[i].tokens.count, "training token").text,
-             folders > 1 ? path_of(" in %d folders", folders).text : "", passes(run, i),
+             folders > 1 ? path_of(" in %d folders", folders).text : "", passes(run, i, options->schedule.steps),
              options->no_shuffle ? "in order" : "shuffled");
     }
     if (held_out < 2 || !options->val_every) {
@@ -85,8 +84,8 @@ void run_show_plan(const Run *run) {
     show(run, "preset", "%s, %s", options->preset, run->preset_reason);
     show(run, "model", "%s: %s, %s, width %lld, context %lld",
          label_counted(trainer->model->params.parameters, "parameter").text,
-         label_counted(options->layers, "layer").text, label_counted(options->heads, "head").text,
-         (long long)options->width, (long long)options->context);
+         label_counted(options->model.layers, "layer").text, label_counted(options->model.heads, "head").text,
+         (long long)options->model.width, (long long)options->model.context);
     show(run, "memory", "%s", memory);
     show(run, "steps", "%s of %s: %s of %lld, %lld at a time", label_count(schedule->steps).text,
          label_counted(options->batch_tokens, "token").text, label_counted(trainer->order.rows_per_step, "row").text,
@@ -95,6 +94,8 @@ void run_show_plan(const Run *run) {
          choice_word(DECAY_CHOICES, (int)schedule->shape).text,
          schedule->shape == DECAY_CONSTANT ? schedule->lr : schedule->min_lr);
     if (options->shards.count) show_data(run);
+    if (run->state.skipped_data)
+        show(run, "skip", "the rows of %s", label_counted(run->state.skipped_data, "step").text);
     if (run->init) show(run, "start", "from the weights of %s", run->init->path.text);
     if (run->resumed)
         show(run, "start", "resuming at step %lld from %s", (long long)run->first_step, run->resumed->path.text);

@@ -1,19 +1,21 @@
 #include "train/resolve.h"
 
 #include "base/arith.h"
-#include "base/embedded.h"
 
 #include <math.h>
 #include <string.h>
 
-extern const EmbeddedFile PRESET_FILES[];
-
+/* A source's length replaces any earlier one, and its --dropout every earlier rate. */
 static bool apply(const Settings *settings, TrainOptions *options, Error *err) {
-    bool steps = settings_has(settings, "steps");
-    if (steps && settings_has(settings, "epochs"))
-        return fail_usage(err, "--steps and --epochs both set the length; give one");
-    if (steps) options->epochs = 0;
-    return settings_apply(settings, options, err);
+    const int lengths =
+        settings_has(settings, "steps") + settings_has(settings, "epochs") + settings_has(settings, "tokens");
+    if (lengths > 1) return fail_usage(err, "--steps, --tokens and --epochs each set the length; give one");
+    if (lengths) options->epochs = 0, options->tokens = 0;
+    if (!settings_apply(settings, options, err)) return false;
+    if (!settings_has(settings, "dropout")) return true;
+    for (DropPlace place = 0; place < DROP_PLACES; place++)
+        options->dropout_rates[place] = place == DROP_ACTIVATION ? 0 : options->dropout;
+    return settings_apply(settings, options, err); /* for its rates of single places */
 }
 
 static bool apply_users(const OptionSources *sources, TrainOptions *options, Error *err) {
@@ -42,41 +44,35 @@ bool sources_set(const OptionSources *sources, const char *name) {
     return set;
 }
 
-static bool read_preset(Settings *preset, const char *name, Error *err) {
-    for (const EmbeddedFile *file = PRESET_FILES; file->name; file++) {
-        if (strcmp(file->name, name) == 0)
-            return settings_from_text(preset, TRAIN_OPTIONS, file->name, file->text, err);
+static bool take_shape(const OptionSources *sources, const ModelConfig *init, TrainOptions *options, Error *err) {
+    TrainOptions asked = *options;
+    options->model = *init;
+    bool ok = true;
+    for (const Option *option = TRAIN_OPTIONS; ok && option->name; option++) {
+        if (!(option->flags & OPTION_SHAPES_MODEL) || !sources_set(sources, option->name)) continue;
+        Json *ours = option_json(option, &asked), *theirs = option_json(option, options);
+        ok =
+            json_object_equal(ours, theirs) ||
+            fail_usage(err, "--%s is %s, but that of the --init model is %s%s", option->name, json_line(ours),
+                       json_line(theirs), strcmp(option->name, "context") == 0 ? "; --seq-len gives shorter rows" : "");
+        json_free(ours), json_free(theirs);
     }
-    fail_usage(err, "there is no preset '%s'; the presets are", name);
-    for (const EmbeddedFile *file = PRESET_FILES; file->name; file++)
-        fail_more(err, "%s %s", file == PRESET_FILES ? "" : ",", file->name);
-    return false;
+    return ok;
 }
 
 static bool fit_shape(const OptionSources *sources, const ModelConfig *init, TrainOptions *options, Error *err) {
-    const char *const names[] = {"layers", "heads", "width", "context"};
-    int64_t *const fields[] = {&options->layers, &options->heads, &options->width, &options->context};
-    for (int i = 0; i < COUNT_OF(names); i++) {
-        if (init) {
-            const int64_t theirs[] = {init->layers, init->heads, init->width, init->context};
-            if (sources_set(sources, names[i]) && *fields[i] != theirs[i]) {
-                return fail_usage(err, "--%s is %lld, but that of the --init model is %lld%s", names[i],
-                                  (long long)*fields[i], (long long)theirs[i],
-                                  fields[i] == &options->context ? "; --seq-len gives shorter rows" : "");
-            }
-            *fields[i] = theirs[i];
-        }
-        if (!*fields[i])
-            return fail_usage(err, "the preset %s has no shape of its own; give --init MODEL", options->preset);
-    }
-    if (options->width % options->heads) {
-        return fail_usage(err, "--width %lld is not a multiple of --heads %lld", (long long)options->width,
-                          (long long)options->heads);
-    }
-    if (!options->seq_len) options->seq_len = options->context;
-    return options->seq_len <= options->context ||
+    ModelConfig *model = &options->model;
+    if (init && !take_shape(sources, init, options, err)) return false;
+    if (!model->layers || !model->heads || !model->width || !model->context)
+        return fail_usage(err, "the preset %s has no shape of its own; give --init MODEL", options->preset);
+    const ModelConfig usual = model_config_gpt2(model->layers, model->heads, model->width, model->context, 1);
+    if (!model->mlp_width) model->mlp_width = usual.mlp_width;
+    if (!init) model->norm_epsilon = usual.norm_epsilon, model->vocab = usual.vocab;
+    if (!model_config_check(model, err)) return err->kind = ERROR_USAGE, false;
+    if (!options->seq_len) options->seq_len = options->model.context;
+    return options->seq_len <= options->model.context ||
            fail_usage(err, "--seq-len %lld is longer than the model's context, %lld", (long long)options->seq_len,
-                      (long long)options->context);
+                      (long long)options->model.context);
 }
 
 /* A preset's batch is rounded up to whole rows; the user's must be exact. */
@@ -85,21 +81,23 @@ static bool fit_batch(const OptionSources *sources, TrainOptions *options, Error
     options->batch_tokens = above;
     if (above == tokens || !sources_set(sources, "batch-tokens")) return true;
     fail_usage(err, "--batch-tokens %lld is not a multiple of %s, %lld; the nearest ", tokens,
-               length == options->context ? "the context" : "--seq-len", length);
+               length == options->model.context ? "the context" : "--seq-len", length);
     return above == length ? fail_more(err, "is %lld", above)
                            : fail_more(err, "are %lld and %lld", above - length, above);
 }
 
 /* What the user left to the preset keeps its proportion to what they changed. */
-static bool fit_schedule(const OptionSources *sources, const Schedule *preset, int64_t train_tokens,
-                         TrainOptions *options, Error *err) {
+bool sources_fit_schedule(const OptionSources *sources, int64_t rows, TrainOptions *options, Error *err) {
+    const Schedule *preset = &sources->preset_schedule;
     Schedule *schedule = &options->schedule;
-    if (options->epochs) {
-        if (!train_tokens) return fail_usage(err, "a length in epochs needs --shards");
-        int64_t pass_tokens = (train_tokens - 1) / options->seq_len * options->seq_len;
-        schedule->steps = (int64_t)fmax(
-            1, fmin(INT32_MAX, round(options->epochs * (double)pass_tokens / (double)options->batch_tokens)));
-    }
+    if (options->epochs && !options->shards.count) return fail_usage(err, "a length in epochs needs --shards");
+    const double tokens =
+        options->epochs ? options->epochs * (double)(rows * options->seq_len) : (double)options->tokens;
+    if (options->epochs || options->tokens)
+        schedule->steps = (int64_t)fmax(1, fmin(2e9, round(tokens / (double)options->batch_tokens)));
+    if (!schedule->steps)
+        return fail_usage(err, "the preset %s has no length of its own; give --steps, --tokens or --epochs",
+                          options->preset);
     int64_t planned = preset->steps ? preset->steps : 10 * preset->warmup; /* a preset in epochs: at most a tenth */
     if (!sources_set(sources, "warmup") && schedule->steps < planned) {
         schedule->warmup = llround((double)preset->warmup * (double)schedule->steps / (double)planned);
@@ -111,17 +109,19 @@ static bool fit_schedule(const OptionSources *sources, const Schedule *preset, i
            fail_usage(err, "--min-lr %g is above --lr %g", schedule->min_lr, schedule->lr);
 }
 
-bool sources_resolve(OptionSources *sources, const Circumstances *given, TrainOptions *options, Error *err) {
-    const char *name = options->preset ? options->preset : given->preset;
+bool sources_resolve(OptionSources *sources, const char *preset, const ModelConfig *init, TrainOptions *options,
+                     Error *err) {
+    Settings *chain = sources->presets;
+    if (!preset_read(chain, options->preset ? options->preset : preset, err)) return false;
     *options = TRAIN_DEFAULTS;
-    if (!read_preset(&sources->preset, name, err) || !apply(&sources->preset, options, err)) return false;
-    const Schedule preset = options->schedule;
-    options->preset = sources->preset.source;
-    return apply_users(sources, options, err) && fit_shape(sources, given->init, options, err) &&
-           fit_batch(sources, options, err) && fit_schedule(sources, &preset, given->train_tokens, options, err);
+    if (!apply(&chain[0], options, err) || !apply(&chain[1], options, err)) return false;
+    sources->preset_schedule = options->schedule;
+    options->preset = chain[1].source;
+    return apply_users(sources, options, err) && fit_shape(sources, init, options, err) &&
+           fit_batch(sources, options, err);
 }
 
 void sources_free(OptionSources *sources) {
-    settings_free(&sources->preset);
+    for (int i = 0; i < PRESET_DEPTH; i++) settings_free(&sources->presets[i]);
     for (int i = 0; i < sources->file_count; i++) settings_free(&sources->files[i]);
 }

@@ -4,10 +4,12 @@
 #include "base/settings.h"
 #include "model/config.h"
 #include "train/options.h"
+#include "train/presets.h"
 
 typedef struct {
-    Settings preset, files[TEXT_LIST_MAX];
+    Settings presets[PRESET_DEPTH], files[TEXT_LIST_MAX];
     int file_count;
+    Schedule preset_schedule;
     const Settings *command_line;
 } OptionSources;
 
@@ -18,13 +20,12 @@ bool sources_read(OptionSources *sources, const Settings *command_line, TrainOpt
 /* Whether a config file or the command line sets an option. */
 bool sources_set(const OptionSources *sources, const char *name);
 
-/* What the preset's values are fitted to. */
-typedef struct {
-    const char *preset;      /* used unless the user names one */
-    const ModelConfig *init; /* the shape of the model that the run starts from, or NULL */
-    int64_t train_tokens;    /* 0 for a dry run without data */
-} Circumstances;
+/* Sets every option but micro_batch and the schedule, and checks them against each other. `preset` is used unless the
+   user names one. `init` is the shape of the model that the run starts from, or NULL. */
+bool sources_resolve(OptionSources *sources, const char *preset, const ModelConfig *init, TrainOptions *options,
+                     Error *err);
 
-/* Sets every option but micro_batch, and checks them against each other. */
-bool sources_resolve(OptionSources *sources, const Circumstances *given, TrainOptions *options, Error *err);
+/* Then the schedule. `rows` make one pass over the data; 0 in a dry run without any. */
+bool sources_fit_schedule(const OptionSources *sources, int64_t rows, TrainOptions *options, Error *err);
+
 void sources_free(OptionSources *sources);

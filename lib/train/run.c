@@ -2,7 +2,8 @@
 
 #include "base/arith.h"
 #include "base/progress.h"
-#include "ckpt/run_folder.h"
+#include "train/control.h"
+#include "train/saving.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -17,20 +18,6 @@ static bool open_data(Run *run, Error *err) {
     return dataset_open(&run->data, options->shards.items, options->shards.count, err);
 }
 
-/* The checkpoint to resume, or else the --init model, or else nothing. */
-static bool open_start(Run *run, Error *err) {
-    const TrainOptions *options = &run->options;
-    if (options->ckpt && path_exists(options->ckpt)) {
-        if (!options->dry_run && !folder_lock(&run->lock, options->ckpt, err)) return false;
-        if (!run_folder_newest(options->ckpt, &run->resumed, err)) return false;
-    }
-    if (run->resumed) run->first_step = run->resumed->step + 1;
-    if (run->resumed || !options->init) return true;
-    run->init = model_file_open(options->init, err);
-    return run->init && (!options->shards.count ||
-                         model_file_accepts(run->init, dataset_vocab(&run->data), options->shards.items[0], err));
-}
-
 static const char *choose_preset(Run *run, DeviceKind device) {
     const char *before = run->resumed ? json_get_text(run->resumed->training, "preset") : NULL;
     if (run->options.preset) return run->preset_reason = "as asked", run->options.preset;
@@ -42,24 +29,42 @@ static const char *choose_preset(Run *run, DeviceKind device) {
     return plenty ? "gpt2" : "tiny";
 }
 
+static bool make_order(Run *run, RowOrder *order, int64_t *rows, Error *err) {
+    const TrainOptions *options = &run->options;
+    *order = (RowOrder){
+        dataset_mix(&run->data, SPLIT_TRAIN), options->seq_len,     options->batch_tokens / options->seq_len,
+        (uint64_t)options->init_rules.seed,   !options->no_shuffle, options->pad_documents ? run->documents : NULL};
+    *rows = 0;
+    for (int i = 0; i < order->mix.count; i++) {
+        if (order->documents && !documents_index(&run->documents[i], order->mix.portions[i].tokens,
+                                                 dataset_vocab(&run->data)->end_of_text, err))
+            return false;
+        *rows += max64(0, order_rows_per_pass(order, i));
+    }
+    return true;
+}
+
 static bool make_plan(Run *run, Error *err) {
     TrainOptions *options = &run->options;
     DeviceKind kind;
     run->device = device_open(&options->device, &kind, err);
     const ModelFile *start = run->resumed ? run->resumed : run->init;
-    const Mix mix = dataset_mix(&run->data, SPLIT_TRAIN);
-    const Circumstances given = {choose_preset(run, kind), options->init ? &start->config : NULL, mix_tokens(&mix)};
-    if (!run->device || !sources_resolve(&run->sources, &given, options, err) || !run_check_folder(run, err))
+    RowOrder order;
+    int64_t pass_rows;
+    if (!run->device ||
+        !sources_resolve(&run->sources, choose_preset(run, kind), options->init ? &start->config : NULL, options,
+                         err) ||
+        !saving_check(options, err) || !make_order(run, &order, &pass_rows, err) ||
+        !sources_fit_schedule(&run->sources, pass_rows, options, err) || !run_check_folder(run, err))
         return false;
+    if (start) options->model = start->config;
+    if (!start) options->model.vocab = dataset_vocab(&run->data)->size;
 
     /* A resumed run keeps its micro-batch, and so its bits, unless that no longer fits. */
     int64_t rows = kind == DEVICE_CUDA ? INT64_MAX : max64(1, run->device->pass_tokens / options->seq_len);
     if (run->resumed) json_get_int(run->resumed->training, "micro-batch", 1, INT64_MAX, &rows);
-    ModelConfig config = start ? start->config
-                               : model_config_gpt2(options->layers, options->heads, options->width, options->context,
-                                                   dataset_vocab(&run->data)->size);
-    if (!trainer_plan(&run->trainer, options, &config, &mix, run->device,
-                      options->micro_batch ? options->micro_batch : rows, options->micro_batch > 0, err))
+    if (!trainer_plan(&run->trainer, options, &order, run->device, options->micro_batch ? options->micro_batch : rows,
+                      options->micro_batch > 0, err))
         return false;
     options->micro_batch = run->trainer.micro_rows;
     return true;
@@ -73,6 +78,9 @@ static bool check_enough_data(const Run *run, Error *err) {
         const int64_t rows = order_rows_per_pass(order, i),
                       needed = max64(1, llround((double)order->rows_per_step * portion->share));
         if (rows >= needed) continue;
+        if (order->documents)
+            return fail(err, "%s has %s, but one step takes %s; use more, or lower --batch-tokens",
+                        run->options.shards.items[i], label_counted(rows, "document").text, label_count(needed).text);
         fail(err, "%s has %s for training, but one step needs %s; use more text", run->options.shards.items[i],
              label_counted(portion->tokens.count, "token").text, label_count(needed * order->length + 1).text);
         if (rows) return fail_more(err, ", or --batch-tokens %lld", (long long)rows * order->length);
@@ -84,10 +92,14 @@ static bool check_enough_data(const Run *run, Error *err) {
 
 static bool load_state(Run *run, Error *err) {
     Model *model = run->trainer.model;
+    run->trainer.state = run->state;
+    state_fit_precision(&run->trainer.state, run->device->precision);
+    if (dataset_vocab(&run->data)->kind != VOCAB_NONE && !(run->bpe = bpe_new(dataset_vocab(&run->data), err)))
+        return false;
     if (run->init) return model_file_load(run->init, NULL, model, model->weights, err);
-    if (!run->resumed) return model_initialise(model, (uint64_t)run->options.seed, err);
-    for (const NamedArray *array = run->trainer.arrays; array < run->trainer.arrays + TRAINER_ARRAYS; array++) {
-        if (!model_file_load(run->resumed, array->state, model, array->values, err)) return false;
+    if (!run->resumed) return model_initialise(model, &run->options.init_rules, err);
+    for (int i = 0; i < TRAINER_ARRAYS; i++) {
+        if (!model_file_load(run->resumed, TRAINER_STATES[i], model, run->trainer.arrays[i], err)) return false;
     }
     return true;
 }
@@ -95,13 +107,13 @@ static bool load_state(Run *run, Error *err) {
 static bool carry_out(Run *run, bool *paused, Error *err) {
     if (run->options.dry_run) { /* a plan is worth seeing even where it cannot run */
         run_show_plan(run);
-        if (!check_enough_data(run, err) || !arena_check_fit(&run->trainer.arena, err))
+        if (!check_enough_data(run, err) || !arena_check_fit(&run->trainer.arena, err) || !run_check_monitors(run, err))
             warning("this run would be refused: %s", err->message);
         return true;
     }
     if (run->first_step >= run->options.schedule.steps)
         return note("the run is already complete: %s", run->resumed->path.text), true;
-    if (!check_enough_data(run, err)) return false;
+    if (!check_enough_data(run, err) || !run_check_monitors(run, err)) return false;
     run_show_plan(run);
     return trainer_allocate(&run->trainer, err) && load_state(run, err) && run_open_folder(run, err) &&
            run_steps(run, paused, err);
@@ -112,10 +124,23 @@ bool train(const Settings *command_line, bool *paused, Error *err) {
     if (!run) return false;
     run->started = clock_seconds();
     run->lock = run->metrics = FILE_CLOSED;
+    control_catch_save_requests();
+    messages_record(run->log = open_memstream(&run->early_log, &run->early_size));
     bool ok = sources_read(&run->sources, command_line, &run->options, err);
     messages_configure("train", run->options.quiet); /* a config file may have asked */
-    ok = ok && open_data(run, err) && open_start(run, err) && make_plan(run, err) && carry_out(run, paused, err);
-
+    if (ok && run->options.preset && strcmp(run->options.preset, "list") == 0) {
+        presets_print();
+    } else {
+        ok =
+            ok && open_data(run, err) && run_find_start(run, err) && make_plan(run, err) && carry_out(run, paused, err);
+    }
+    messages_record(NULL);
+    if (run->log && !ok) fprintf(run->log, "%s\n", err->message);
+    if (run->log) fclose(run->log);
+    free(run->early_log);
+    for (int i = 0; i < MAX_PORTIONS; i++) documents_free(&run->documents[i]);
+    bpe_free(run->bpe);
+    model_file_close(run->superseded);
     trainer_free(&run->trainer);
     device_close(run->device);
     model_file_close(run->resumed);

@@ -1,8 +1,10 @@
-/* One invocation of train. run.c works out what is to be done, plan.c shows it, folder.c guards the run folder, and
-   loop.c does it. */
+/* One invocation of train. run.c works out what is to be done, resume.c from where, plan.c shows it, folder.c guards
+   the run folder, loop.c does it, and monitor.c watches. */
 #pragma once
 
+#include "base/progress.h"
 #include "data/dataset.h"
+#include "text/bpe.h"
 #include "train/resolve.h"
 #include "train/trainer.h"
 
@@ -14,13 +16,25 @@ typedef struct {
     Dataset data; /* empty in a dry run without data */
     Device *device;
     ModelFile *resumed, *init; /* at most one is open */
+    ModelFile *superseded;     /* the folder's newest checkpoint, if --resume-from passes over it */
     int64_t first_step;
+    RunState state; /* at the start */
+    Documents documents[MAX_PORTIONS];
+    Bpe *bpe; /* NULL for bare ids */
     Trainer trainer;
     File lock, metrics;
+    FILE *log; /* in memory, at `early_log`, until the folder is open */
+    char *early_log;
+    size_t early_size;
 } Run;
 
 /* Does all of train. Sets `paused` if a signal or --max-time left the run unfinished. */
 bool train(const Settings *command_line, bool *paused, Error *err);
+
+bool run_find_start(Run *run, Error *err);
+
+/* How often this many steps go through the source that is repeated most; NaN without data. */
+double run_passes(const Run *run, int64_t steps);
 
 /* On standard output for a dry run, and otherwise in the log. */
 void run_show_plan(const Run *run);
@@ -28,8 +42,13 @@ void run_show_plan(const Run *run);
 /* Refuses a folder that holds another run. */
 bool run_check_folder(const Run *run, Error *err);
 
-/* Creates and locks the folder, saves the config, and opens the metrics at the first step. */
+/* Creates and locks the folder, saves the config and the first batch, and opens the log and the metrics. */
 bool run_open_folder(Run *run, Error *err);
-bool run_save(Run *run, int64_t step, Error *err);
+/* Finds out now whether the tasks have their data, and the prompts can be used. */
+bool run_check_monitors(Run *run, Error *err);
+
+bool run_validate(Run *run, int64_t step, Error *err);
+bool run_evaluate(Run *run, int64_t step, Error *err);
+bool run_sample(Run *run, int64_t step, Error *err);
 
 bool run_steps(Run *run, bool *paused, Error *err);

@@ -3,20 +3,31 @@
 
 #include "ckpt/checkpoint.h"
 #include "data/order.h"
-#include "train/options.h"
+#include "train/state.h"
 
 enum { WEIGHTS_ARRAY, FIRST_MOMENT, SECOND_MOMENT, TRAINER_ARRAYS };
+extern const char *const TRAINER_STATES[TRAINER_ARRAYS]; /* their names in a checkpoint */
+
+typedef struct {
+    int source;
+    Window window;
+} Row;
 
 typedef struct {
     const TrainOptions *options;
     RowOrder order;
     int64_t micro_rows;
-    Model *model;
+    Model *model, *scorer, *decoder; /* the last two share the first's weights; each is NULL unless it is needed */
     Arena arena;
-    NamedArray arrays[TRAINER_ARRAYS]; /* all that a checkpoint needs */
-    double *grad_squares;              /* on the device */
+    float *arrays[TRAINER_ARRAYS]; /* with `state`, all that a checkpoint needs */
+    RunState state;
+    bool diverging;       /* the last step was not finite */
+    double *grad_squares; /* on the device */
     AdamSpan *spans;
     int64_t span_count;
+
+    Row *rows; /* of a step */
+    int64_t targets;
     Batch batch;
     int64_t staged_step; /* whose first rows the batch holds, or -1 */
     float *losses;       /* of one step's targets */
@@ -24,19 +35,28 @@ typedef struct {
 
 /* Plans memory, and takes none. `micro_rows` shrinks until the plan fits the device, unless it is `fixed`.
    Free the trainer either way. */
-bool trainer_plan(Trainer *trainer, const TrainOptions *options, const ModelConfig *config, const Mix *mix,
-                  Device *device, int64_t micro_rows, bool fixed, Error *err);
+bool trainer_plan(Trainer *trainer, const TrainOptions *options, const RowOrder *order, Device *device,
+                  int64_t micro_rows, bool fixed, Error *err);
 
-/* Takes the planned memory. The weights are then the caller's to fill. */
+/* Takes the planned memory. The weights and the state are then the caller's to fill. */
 bool trainer_allocate(Trainer *trainer, Error *err);
 
-typedef struct {
-    double loss, lr, grad_norm;
-} StepResult;
+/* The size of the copy that a checkpoint is written from. */
+size_t trainer_copy_bytes(const Trainer *trainer);
 
 /* Forward and backward, as MFU counts them: 6 for each parameter, and causal attention's. */
 double trainer_flops_per_token(const Trainer *trainer);
 
-/* Accumulates and updates. If the gradient's norm is not finite, weights and moments stay as they were. */
+/* Sets trainer->rows and trainer->targets to those of a step. */
+bool trainer_find_rows(Trainer *trainer, int64_t step, Error *err);
+
+typedef struct {
+    double loss, lr, grad_norm, loss_scale;
+    int64_t targets;
+    const char *skipped; /* why the update was, or NULL */
+} StepResult;
+
+/* Accumulates the gradient, judges it, and updates or not. */
 bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err);
+
 void trainer_free(Trainer *trainer);

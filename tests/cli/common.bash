@@ -46,6 +46,7 @@ near() {
 
 # The values of one key of a run's metrics, as a JSON array.
 metric() { jq -sc "map(.$2 // empty)" "$1/metrics.jsonl"; }
+without_rates() { jq -c 'del(.tokens_per_s)' "$1/metrics.jsonl"; }
 
 flip_byte() { # FILE OFFSET
     python3 -c 'import sys

@@ -134,10 +134,10 @@ END
 }
 
 @test "the stream is the same on any number of threads, and however the input arrives" {
-    sentences 90000 >text && jq -Rc '{text: .}' text | gzip >more
-    tokenize -q --threads 1 text more >expected
-    for threads in 2 5 40; do tokenize -q --threads $threads text more | cmp - expected; done
-    dd if=text bs=7 status=none | tokenize -q - more | cmp - expected
+    sentences 90000 >text && jq -Rc '{text: .}' text | gzip >lines.gz
+    tokenize -q --threads 1 text lines.gz >expected
+    for threads in 2 5 40; do tokenize -q --threads $threads text lines.gz | cmp - expected; done
+    dd if=text bs=7 status=none | tokenize -q - lines.gz | cmp - expected
     same "$(tokenize -q text | tokenize --decode | cksum)" "$(cksum <text)"
 }
 

@@ -2,7 +2,6 @@
 load common
 
 plan() { train -q --dry-run --json "$@"; }
-without_rates() { jq -c 'del(.tokens_per_s)' "$1/metrics.jsonl"; }
 
 @test "the loss starts at that of a uniform guess, and falls" {
     make_data && train_small --ckpt out --steps 150 --val-every 75
@@ -91,7 +90,7 @@ without_rates() { jq -c 'del(.tokens_per_s)' "$1/metrics.jsonl"; }
 @test "a full disk spares the last checkpoint" {
     make_data && train_small --ckpt whole && train_small --ckpt out --stop-after 3
     refused 1 "The last checkpoint, out/step_2.bin, is intact" with_full_disk 20 train_small --ckpt out
-    same "$(cd out && echo *)" "metrics.jsonl resolved.conf step_2.bin"
+    same "$(cd out && echo *)" "first_batch.txt metrics.jsonl resolved.conf step_2.bin train.log"
     train_small --ckpt out && cmp whole/step_11.bin out/step_11.bin
 }
 
@@ -124,5 +123,5 @@ without_rates() { jq -c 'del(.tokens_per_s)' "$1/metrics.jsonl"; }
 @test "a run that diverges stops without saving" {
     make_data
     refused 1 diverged train_small --ckpt out --lr 1e15 --clip 0
-    same "$(cd out && echo *)" "metrics.jsonl resolved.conf"
+    same "$(cd out && echo *)" "first_batch.txt metrics.jsonl resolved.conf train.log"
 }

@@ -23,7 +23,7 @@ from training import WARM_STEPS, Work, make_shards, our_rates, torch_rates  # no
 BUILD = Path(sys.argv[1]).resolve()
 REHEARSAL = len(sys.argv) > 2
 MODULE = Path(sys.argv[2]).resolve() if REHEARSAL else BUILD / "lib/lmpipe/cuda.so"
-CURVE_LIMITS = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
+CURVE_LIMITS = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3, "bf16": 2e-2}
 SMALL = (
     "--layers=1 --heads=1 --width=32 --context=24 --batch-tokens=72 --steps=4"
     if REHEARSAL
@@ -149,7 +149,7 @@ if __name__ == "__main__":
     probe = subprocess.run([BUILD / "bin/train", "--json", "--dry-run", "--device=cuda"], stdout=subprocess.PIPE)
     if probe.returncode:
         sys.exit(probe.returncode)
-    PRECISIONS = list(CURVE_LIMITS) if "bf16" in json.loads(probe.stdout)["device"] else ["fp32"]
+    PRECISIONS = list(CURVE_LIMITS) if "bf16" in json.loads(probe.stdout)["device"] else ["fp16", "fp32"]
 
     outcomes = {}
     with tempfile.TemporaryDirectory() as scratch:

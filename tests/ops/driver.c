@@ -36,9 +36,10 @@ Device *open_device_under_test(int threads) {
 static int run_all(void) {
     device = open_device_under_test(3);
     printf("%s\n", device->description);
-    int failures =
-        _cmocka_run_group_tests("operations", OPERATION_TESTS.tests, (size_t)OPERATION_TESTS.count, NULL, NULL) +
-        _cmocka_run_group_tests("model", MODEL_TESTS.tests, (size_t)MODEL_TESTS.count, NULL, NULL);
+    const TestList lists[] = {OPERATION_TESTS, POINTWISE_TESTS, MODEL_TESTS};
+    int failures = 0;
+    for (const TestList *list = lists; list < lists + sizeof lists / sizeof *lists; list++)
+        failures += _cmocka_run_group_tests("ops", list->tests, (size_t)list->count, NULL, NULL);
     device_close(device);
     return failures;
 }

@@ -48,24 +48,44 @@ static Array output_of(int64_t count, size_t size) {
 Array output_reals(int64_t count) { return output_of(count, device->real_size); }
 Array output_floats(int64_t count) { return output_of(count, sizeof(float)); }
 
-static float nearest_bf16(double value) {
+/* The nearest number of so many binary digits, with the exponents of an fp16 if those are 11. */
+static double with_digits(double value, int digits) {
     int exponent;
-    double fraction = frexp(value, &exponent);
-    return (float)ldexp(rint(fraction * 256), exponent - 8);
+    frexp(value, &exponent);
+    if (digits == 11 && exponent < -13) exponent = -13;
+    return ldexp(rint(ldexp(value, digits - exponent)), exponent - digits);
 }
 
-static float stored(double value, size_t size) { return size == sizeof(float) ? (float)value : nearest_bf16(value); }
+static bool is_fp16(size_t size) { return size == 2 && device->precision == PRECISION_FP16; }
+static float stored(double value, size_t size) {
+    return (float)(size == sizeof(float) ? value : with_digits(value, is_fp16(size) ? 11 : 8));
+}
 double as_real(double value) { return stored(value, device->real_size); }
 
-/* A bf16 is the upper half of a float. */
-static char *stored_part(float *value, size_t size) { return (char *)(value + 1) - size; }
+/* A bf16 is the upper half of a float. An fp16 has a float's fields, cut short and with another bias. */
+static void encode(char *to, float value, size_t size) {
+    uint32_t bits;
+    memcpy(&bits, &(float){is_fp16(size) ? value * 0x1p-112F : value}, sizeof bits);
+    if (size == 2) bits = is_fp16(size) ? (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff) : bits >> 16;
+    memcpy(to, &bits, size);
+}
+
+static float decode(const char *from, size_t size) {
+    uint32_t bits = 0;
+    float value;
+    memcpy(&bits, from, size);
+    if (is_fp16(size) && (bits & 0x7c00) == 0x7c00) return NAN;
+    if (size == 2) bits = is_fp16(size) ? (bits & 0x8000) << 16 | (bits & 0x7fff) << 13 : bits << 16;
+    memcpy(&value, &bits, sizeof value);
+    return is_fp16(size) ? value * 0x1p112F : value;
+}
 
 void upload(Array array) {
     char *bytes = host_memory((size_t)array.count * array.size);
     for (int64_t i = 0; i < array.count; i++) {
         float value = stored(array.host[i], array.size);
         array.host[i] = value;
-        memcpy(bytes + (size_t)i * array.size, stored_part(&value, array.size), array.size);
+        encode(bytes + (size_t)i * array.size, value, array.size);
     }
     device->ops->upload(device, array.on_device, bytes, (size_t)array.count * array.size);
     free(bytes);
@@ -75,7 +95,7 @@ static Array randomise(Array array, double size, bool short_values) {
     uint64_t key = next_key++;
     for (int64_t i = 0; i < array.count; i++) {
         double value = size * (4 * random_uniform(key, (uint64_t)i) - 2);
-        array.host[i] = short_values ? nearest_bf16(value) : value;
+        array.host[i] = short_values ? with_digits(value, 8) : value;
     }
     upload(array);
     return array;
@@ -106,9 +126,9 @@ void assert_matches_named(Array array, double tolerance, const char *name) {
     double largest = 0.1; /* an array that is all zeros in theory may hold rounding errors */
     for (int64_t i = 0; i < array.count; i++) largest = fmax(largest, fabs(array.host[i]));
     for (int64_t i = 0; i < array.count; i++) {
-        float found = 0;
-        memcpy(stored_part(&found, array.size), bytes + (size_t)i * array.size, array.size);
-        double storing = array.size == sizeof(float) ? 0 : fabs(array.host[i]) / 256;
+        const float found = decode(bytes + (size_t)i * array.size, array.size);
+        double storing =
+            array.size == sizeof(float) ? 0 : fabs(array.host[i]) / (is_fp16(array.size) ? 2048 : 256) + 0x1p-25;
         if (fabs(found - array.host[i]) <= tolerance * largest + storing) continue;
         stop_test("%s: %s[%lld] is %.9g, not %.9g", case_name, name, (long long)i, found, array.host[i]);
     }

@@ -31,7 +31,7 @@ double as_real(double value);
    precision, and most results are as close as float sums allow. The other is for a result that is made from values
    which the device has rounded. */
 #define EXACT 1e-5
-#define ROUNDED (device->precision == PRECISION_BF16 ? 1e-2 : device->precision == PRECISION_TF32 ? 2e-3 : EXACT)
+#define ROUNDED (device->precision == PRECISION_BF16 ? 1e-2 : device->precision == PRECISION_FP32 ? EXACT : 2e-3)
 
 /* Ids below `limit`, which are written to `ids` too. */
 const int32_t *random_ids(int32_t *ids, int64_t count, int64_t limit);
@@ -57,4 +57,4 @@ typedef struct {
     int count;
 } TestList;
 
-extern const TestList OPERATION_TESTS, MODEL_TESTS;
+extern const TestList OPERATION_TESTS, POINTWISE_TESTS, MODEL_TESTS;

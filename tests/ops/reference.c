@@ -1,46 +1,61 @@
 #include "tests/ops/reference.h"
 
+#include <complex.h>
 #include <math.h>
 #include <stdlib.h>
 
-static void moments(const double *x, int64_t width, double epsilon, double *mean, double *deviation) {
+static void moments(const double *x, int64_t width, double epsilon, bool rms, double *mean, double *deviation) {
     double sum = 0, squares = 0;
     for (int64_t i = 0; i < width; i++) sum += x[i];
-    *mean = sum / (double)width;
+    *mean = rms ? 0 : sum / (double)width;
     for (int64_t i = 0; i < width; i++) squares += (x[i] - *mean) * (x[i] - *mean);
     *deviation = sqrt(squares / (double)width + epsilon);
 }
 
 void reference_norm(double *out, const double *x, const double *weight, const double *bias, int64_t tokens,
-                    int64_t width, double epsilon) {
+                    int64_t width, double epsilon, bool rms) {
     for (int64_t t = 0; t < tokens; t++, x += width, out += width) {
         double mean, deviation;
-        moments(x, width, epsilon, &mean, &deviation);
-        for (int64_t i = 0; i < width; i++) out[i] += (x[i] - mean) / deviation * weight[i] + bias[i];
+        moments(x, width, epsilon, rms, &mean, &deviation);
+        for (int64_t i = 0; i < width; i++) out[i] += (x[i] - mean) / deviation * weight[i] + (rms ? 0 : bias[i]);
     }
 }
 
 /* Through the whole Jacobian, not the two sums that a kernel reduces it to. */
 void reference_norm_backward(double *d_x, double *d_weight, double *d_bias, const double *d_out, const double *x,
-                             const double *weight, int64_t tokens, int64_t width, double epsilon) {
+                             const double *weight, int64_t tokens, int64_t width, double epsilon, bool rms) {
     for (int64_t t = 0; t < tokens; t++, x += width, d_x += width, d_out += width) {
         double mean, deviation;
-        moments(x, width, epsilon, &mean, &deviation);
+        moments(x, width, epsilon, rms, &mean, &deviation);
         for (int64_t i = 0; i < width; i++) {
             double unit = (x[i] - mean) / deviation;
             d_weight[i] += d_out[i] * unit;
-            d_bias[i] += d_out[i];
+            d_bias[i] += rms ? 0 : d_out[i];
             for (int64_t j = 0; j < width; j++) {
-                double slope = ((i == j) - (1 + unit * (x[j] - mean) / deviation) / (double)width) / deviation;
+                double slope = ((i == j) - (!rms + unit * (x[j] - mean) / deviation) / (double)width) / deviation;
                 d_x[j] += d_out[i] * weight[i] * slope;
             }
         }
     }
 }
 
-double reference_gelu(double x) { return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2; }
+double reference_gelu(double x, bool exact) {
+    return x * (1 + (exact ? erf(x / sqrt(2)) : tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)))) / 2;
+}
 
-double reference_gelu_slope(double x) { return (reference_gelu(x + 1e-5) - reference_gelu(x - 1e-5)) / 2e-5; }
+double reference_gelu_slope(double x, bool exact) {
+    return (reference_gelu(x + 1e-5, exact) - reference_gelu(x - 1e-5, exact)) / 2e-5;
+}
+
+double reference_silu(double x) { return x / (1 + exp(-x)); }
+
+void reference_turn(double *vector, const double *turns, int64_t size, bool back) {
+    for (int64_t i = 0, j = size / 2; j < size; i++, j++) {
+        const double complex turn = turns[i] + I * turns[j],
+                             turned = (vector[i] + I * vector[j]) * (back ? conj(turn) : turn);
+        vector[i] = creal(turned), vector[j] = cimag(turned);
+    }
+}
 
 void reference_linear(double *out, const double *in, const double *weight, const double *bias, LinearShape shape) {
     for (int64_t t = 0; t < shape.tokens; t++) {
@@ -84,7 +99,7 @@ static double dot(const double *a, const double *b, int64_t count) {
 void reference_attention(double *out, double *log_sums, double *d_qkv, const double *d_out, const double *qkv,
                          AttentionShape shape) {
     const int64_t size = shape.head_size, width = shape.heads * size;
-    double *p = calloc((size_t)shape.length, sizeof *p);
+    double *p = calloc(2 * (size_t)shape.length, sizeof *p), *kept = p + shape.length;
     for (int64_t at = 0; at < shape.rows * shape.heads * shape.length; at++) {
         const int64_t t = at % shape.length, head = at / shape.length % shape.heads,
                       row = at / shape.length / shape.heads;
@@ -92,17 +107,19 @@ void reference_attention(double *out, double *log_sums, double *d_qkv, const dou
         const int64_t o = (row * shape.length + t) * width + head * size;
         for (int64_t s = 0; s <= t; s++) p[s] = shape.scale * dot(qkv + q, qkv + start + (3 * s + 1) * width, size);
         log_sums[at] += softmax(p, t + 1);
+        const DropoutStream stream = dropout_stream(shape.dropout, at / shape.length);
+        for (int64_t s = 0; s <= t; s++) kept[s] = dropout_factor(stream, (uint32_t)(t * shape.length + s));
         double expected = 0;
         for (int64_t s = 0, v = start + 2 * width; s <= t; s++, v += 3 * width) {
-            for (int64_t i = 0; i < size; i++) out[o + i] += p[s] * qkv[v + i];
-            if (d_out) expected += p[s] * dot(d_out + o, qkv + v, size);
+            for (int64_t i = 0; i < size; i++) out[o + i] += p[s] * kept[s] * qkv[v + i];
+            if (d_out) expected += p[s] * kept[s] * dot(d_out + o, qkv + v, size);
         }
         for (int64_t s = 0, k = start + width; d_out && s <= t; s++, k += 3 * width) {
-            double d_score = shape.scale * p[s] * (dot(d_out + o, qkv + k + width, size) - expected);
+            double d_score = shape.scale * p[s] * (kept[s] * dot(d_out + o, qkv + k + width, size) - expected);
             for (int64_t i = 0; i < size; i++) {
                 d_qkv[q + i] += d_score * qkv[k + i];
                 d_qkv[k + i] += d_score * qkv[q + i];
-                d_qkv[k + width + i] += p[s] * d_out[o + i];
+                d_qkv[k + width + i] += p[s] * kept[s] * d_out[o + i];
             }
         }
     }

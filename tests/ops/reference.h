@@ -2,15 +2,21 @@
    Every output is added to, and starts as the caller made it. */
 #pragma once
 
-#include <stdint.h>
+#include "kernels/dropout.h"
+
+#include <stdbool.h>
 
 void reference_norm(double *out, const double *x, const double *weight, const double *bias, int64_t tokens,
-                    int64_t width, double epsilon);
+                    int64_t width, double epsilon, bool rms);
 void reference_norm_backward(double *d_x, double *d_weight, double *d_bias, const double *d_out, const double *x,
-                             const double *weight, int64_t tokens, int64_t width, double epsilon);
+                             const double *weight, int64_t tokens, int64_t width, double epsilon, bool rms);
 
-double reference_gelu(double x);
-double reference_gelu_slope(double x);
+double reference_gelu(double x, bool exact);
+double reference_gelu_slope(double x, bool exact);
+double reference_silu(double x);
+
+/* In place. `turns` holds the cosines, then the sines. */
+void reference_turn(double *vector, const double *turns, int64_t size, bool back);
 
 typedef struct {
     int64_t tokens, inputs, outputs;
@@ -24,6 +30,7 @@ void reference_linear_backward(double *d_in, double *d_weight, double *d_bias, c
 typedef struct {
     int64_t rows, length, heads, head_size;
     double scale;
+    Dropout dropout;
 } AttentionShape;
 
 /* With `d_out`, gives `d_qkv` too. */

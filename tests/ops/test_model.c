@@ -6,7 +6,19 @@
 #include "tests/ops/harness.h"
 
 static const ModelConfig SMALL = {
-    .layers = 2, .heads = 3, .width = 21, .mlp_width = 50, .context = 40, .vocab = 37, .norm_epsilon = 1e-5};
+    .layers = 2, .heads = 3, .width = 18, .mlp_width = 50, .context = 40, .vocab = 37, .norm_epsilon = 1e-5};
+
+/* Between them, these have both sides of every option. */
+enum { VARIANTS = 3 };
+static ModelConfig variant(ModelConfig config, int which) {
+    if (which == 1)
+        config.norm = NORM_RMS, config.positions = POSITIONS_ROPE, config.activation = MLP_SWIGLU,
+        config.scale_by_layer = true;
+    if (which == 2) config.activation = MLP_GELU, config.no_bias = config.untied_head = config.no_projection = true;
+    return config;
+}
+
+static Noise noise_of(int which) { return which ? (Noise){{0.1, 0.2, 0.15, 0.1, 0.2}, 5, 3} : (Noise){{0}}; }
 
 typedef struct {
     Model *model;
@@ -17,12 +29,13 @@ typedef struct {
     double nudge;
 } Subject;
 
-/* Large enough that attention is far from uniform, and no bias is zero. */
+/* Each layer keeps its input's size, so that attention is far from uniform, and no bias is zero. */
 static bool lively_weights(void *context, const Param *param, float *values, Error *err) {
     const Subject *subject = context;
-    random_normals((uint64_t)param->offset, 0.25, values, param->count);
+    random_normals((uint64_t)param->offset, 1.1 / sqrt((double)subject->model->config.width), values, param->count);
     for (int64_t i = 0; i < param->count; i++) {
-        values[i] += (float)(param->mean + (param == subject->nudged ? subject->nudge * subject->values[i] : 0));
+        values[i] += (float)((strstr(param->name, "norm.weight") != NULL) +
+                             (param == subject->nudged ? subject->nudge * subject->values[i] : 0));
     }
     return true;
 }
@@ -60,9 +73,11 @@ static void subject_close(Subject *subject) {
     test_free(subject->values);
 }
 
-static double weighted_loss(Subject *subject) {
+/* With noise, which only training has, it adds to the gradients too. */
+static double weighted_loss(Subject *subject, const Noise *noise) {
     Error err;
-    model_score(subject->model, &subject->batch, subject->losses);
+    noise ? model_accumulate(subject->model, &subject->batch, noise, subject->losses)
+          : model_score(subject->model, &subject->batch, subject->losses, NULL);
     assert_ok(model_wait(subject->model, &err), err);
     double sum = 0;
     for (int64_t i = 0; i < subject->batch.rows * subject->batch.length; i++)
@@ -78,13 +93,17 @@ static void fetch_gradient(const Subject *subject, int64_t index, float *values)
 }
 
 /* Along the gradient itself, where the slope is steepest, and along a random direction. */
-static void every_tensors_gradient_passes_finite_differences(void **state) {
-    if (device->precision != PRECISION_FP32) skip(); /* so small a step is lost in rounding */
+static void check_finite_differences(int which) {
+    const ModelConfig config = variant(SMALL, which);
+    const Noise noise = noise_of(which);
     Subject subject;
-    subject_open(&subject, device, &SMALL, MODEL_TRAINS, 2, 2 * SMALL.context);
-    model_accumulate(subject.model, &subject.batch, subject.losses);
+    subject_open(&subject, device, &config, MODEL_TRAINS, 2, 2 * SMALL.context);
     float gradient[2000];
     for (int64_t trial = 0; trial < 2 * subject.model->params.count; trial++) {
+        subject.nudged = NULL;
+        fill(&subject);
+        device->ops->zero(device, subject.model->gradients, (size_t)subject.model->params.floats * sizeof(float));
+        weighted_loss(&subject, &noise);
         const Param *param = subject.nudged = &subject.model->params.items[trial / 2];
         fetch_gradient(&subject, trial / 2, gradient);
         trial % 2 ? random_normals(99, 1, subject.values, param->count)
@@ -99,7 +118,7 @@ static void every_tensors_gradient_passes_finite_differences(void **state) {
         for (int side = 0; side < 2; side++) {
             subject.nudge = (side ? step : -step) / length;
             fill(&subject);
-            ends[side] = weighted_loss(&subject);
+            ends[side] = weighted_loss(&subject, which ? &noise : NULL);
         }
         double measured = (ends[1] - ends[0]) / (2 * step);
         if (!(fabs(measured - slope / length) < 2e-3 * steepest))
@@ -108,11 +127,19 @@ static void every_tensors_gradient_passes_finite_differences(void **state) {
     subject_close(&subject);
 }
 
+static void every_tensors_gradient_passes_finite_differences(void **state) {
+    if (device->precision != PRECISION_FP32) skip(); /* so small a step is lost in rounding */
+    /* Another device's variants are held to the CPU's gradients instead, since it may be a slow simulation. */
+    for (int which = 0; which < (device->uses_host_memory ? VARIANTS : 1); which++) check_finite_differences(which);
+}
+
 /* Two micro-batches, so that every gradient is added to. */
-static void every_tensors_gradient_matches_the_portable_cpus(void **state) {
-    static const ModelConfig config = {
+static void compare_with_the_cpu(int which) {
+    static const ModelConfig size = {
         .layers = 2, .heads = 2, .width = 64, .mlp_width = 256, .context = 70, .vocab = 300, .norm_epsilon = 1e-5};
-    const double tolerance = device->precision == PRECISION_FP32 ? 1e-4 : 5 * ROUNDED;
+    const ModelConfig config = variant(size, which);
+    const Noise noise = noise_of(which);
+    const double tolerance = device->precision == PRECISION_FP32 ? 1e-4 : 3 * ROUNDED;
     Error err;
     CpuInstructionSet sets[CPU_INSTRUCTION_SETS];
     Device *cpu = cpu_open_with(&sets[cpu_instruction_sets(sets) - 1], &(DeviceRequest){.threads = 1}, &err);
@@ -121,8 +148,8 @@ static void every_tensors_gradient_matches_the_portable_cpus(void **state) {
     subject_open(&ours, device, &config, MODEL_TRAINS, 2, 2 * config.context);
     subject_open(&theirs, cpu, &config, MODEL_TRAINS, 2, 2 * config.context);
     for (int pass = 0; pass < 2; pass++) {
-        model_accumulate(ours.model, &ours.batch, ours.losses);
-        model_accumulate(theirs.model, &theirs.batch, theirs.losses);
+        model_accumulate(ours.model, &ours.batch, &noise, ours.losses);
+        model_accumulate(theirs.model, &theirs.batch, &noise, theirs.losses);
     }
     for (int64_t p = 0; p < ours.model->params.count; p++) {
         const Param *param = &ours.model->params.items[p];
@@ -138,6 +165,10 @@ static void every_tensors_gradient_matches_the_portable_cpus(void **state) {
     device_close(cpu);
 }
 
+static void every_tensors_gradient_matches_the_portable_cpus(void **state) {
+    for (int which = 0; which < VARIANTS; which++) compare_with_the_cpu(which);
+}
+
 /* On a GPU, which takes no threads, the order in which blocks and warps run changes no bit. */
 static void the_thread_count_changes_no_bit(void **state) {
     static const ModelConfig config = {
@@ -146,7 +177,7 @@ static void the_thread_count_changes_no_bit(void **state) {
     Subject subjects[COUNT_OF(threads)];
     for (int i = 0; i < COUNT_OF(threads); i++) {
         subject_open(&subjects[i], open_device_under_test(threads[i]), &config, MODEL_TRAINS, 4, 4 * config.context);
-        model_accumulate(subjects[i].model, &subjects[i].batch, subjects[i].losses);
+        model_accumulate(subjects[i].model, &subjects[i].batch, &(Noise){{0.1, 0.1}}, subjects[i].losses);
         for (int64_t p = 0; i && p < subjects[0].model->params.count; p++) {
             fetch_gradient(&subjects[0], p, subjects[0].values);
             fetch_gradient(&subjects[i], p, subjects[i].values);
@@ -163,14 +194,14 @@ static void the_thread_count_changes_no_bit(void **state) {
     }
 }
 
-static void decoding_through_the_cache_gives_the_losses_of_a_whole_pass(void **state) {
+static void check_decoding(ModelConfig config) {
     static const int64_t pieces[] = {1, 1, 19, 1, 3, 14, 1}; /* 19 and 14 are more than one pass holds */
     Subject whole, cached;
     Error err;
-    subject_open(&whole, device, &SMALL, MODEL_SCORES, 1, SMALL.context);
-    subject_open(&cached, device, &SMALL, MODEL_DECODES, 1, 8);
+    subject_open(&whole, device, &config, MODEL_SCORES, 1, SMALL.context);
+    subject_open(&cached, device, &config, MODEL_DECODES, 1, 8);
     for (int64_t i = 0; i < SMALL.context; i++) whole.batch.weights[i] = 1;
-    weighted_loss(&whole);
+    weighted_loss(&whole, NULL);
     for (int64_t i = 0, past = 0; i < COUNT_OF(pieces); past += pieces[i++]) {
         float *logits = cached.values;
         model_decode(cached.model, whole.batch.ids + past, pieces[i], past, logits);
@@ -183,6 +214,10 @@ static void decoding_through_the_cache_gives_the_losses_of_a_whole_pass(void **s
     }
     subject_close(&whole);
     subject_close(&cached);
+}
+
+static void decoding_through_the_cache_gives_the_losses_of_a_whole_pass(void **state) {
+    for (int which = 0; which < VARIANTS; which++) check_decoding(variant(SMALL, which));
 }
 
 static const struct CMUnitTest TESTS[] = {

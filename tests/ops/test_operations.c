@@ -48,7 +48,7 @@ static void embedding_sums_two_rows_and_scatters_their_gradient(void **state) {
     }
 }
 
-typedef enum { NO_BRANCH, BRANCH, BRANCH_IN_PLACE } NormForm;
+typedef enum { NO_BRANCH, BRANCH, BRANCH_IN_PLACE, RMS } NormForm;
 
 static void check_norm(int64_t tokens, int64_t width, NormForm form) {
     describe_case("%ld tokens, width %ld, form %d", tokens, width, form);
@@ -65,19 +65,21 @@ static void check_norm(int64_t tokens, int64_t width, NormForm form) {
                in.on_device,
                form ? branch.on_device : NULL,
                weight.on_device,
-               bias.on_device,
+               form == RMS ? NULL : bias.on_device,
                tokens,
                width,
-               1e-2F};
+               1e-2F,
+               form == RMS};
     provide_workspace(extent_of(tokens, width, width));
     device->ops->norm(device, &op);
-    device->ops->norm_backward(device, &op,
-                               &(NormGrad){d_sum.on_device, d_weight.on_device, d_bias.on_device, d_out.on_device});
+    device->ops->norm_backward(
+        device, &op,
+        &(NormGrad){d_sum.on_device, d_weight.on_device, op.rms ? NULL : d_bias.on_device, d_out.on_device});
 
     for (int64_t i = 0; form && i < count; i++) sum.host[i] = as_real(in.host[i] + branch.host[i]);
-    reference_norm(out.host, sum.host, weight.host, bias.host, tokens, width, op.epsilon);
+    reference_norm(out.host, sum.host, weight.host, bias.host, tokens, width, op.epsilon, op.rms);
     reference_norm_backward(d_sum.host, d_weight.host, d_bias.host, d_out.host, sum.host, weight.host, tokens, width,
-                            op.epsilon);
+                            op.epsilon, op.rms);
     assert_matches(sum, EXACT);
     assert_matches(out, EXACT);
     assert_matches(d_sum, EXACT);
@@ -89,12 +91,13 @@ static void check_norm(int64_t tokens, int64_t width, NormForm form) {
 static void norm_matches_with_and_without_a_residual_branch(void **state) {
     static const int64_t cases[][2] = {{1, 1}, {2, 3}, {5, 16}, {33, 65}, {70, 129}, {3, 768}, {4200, 8}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
-        for (NormForm form = NO_BRANCH; form <= BRANCH_IN_PLACE; form++) check_norm(cases[c][0], cases[c][1], form);
+        for (NormForm form = NO_BRANCH; form <= RMS; form++) check_norm(cases[c][0], cases[c][1], form);
     }
 }
 
-/* `fused` adds the bias, this layer's GELU, and the derivative of the GELU before it. */
-static void check_linear(LinearShape shape, bool fused) {
+/* An activation adds the bias, this layer's GELU, and the derivative of the GELU before it. */
+static void check_linear(LinearShape shape, Activation form) {
+    const bool fused = form != ACTIVATION_NONE, exact = form == ACTIVATION_GELU;
     describe_case("%ld tokens, %ld to %ld%s", shape.tokens, shape.inputs, shape.outputs, fused ? ", fused" : "");
     Array in = random_reals(shape.tokens * shape.inputs, 1), bias = random_reals(shape.outputs, 1);
     Array weight = random_reals(shape.outputs * shape.inputs, 2 / sqrt((double)shape.inputs));
@@ -103,12 +106,12 @@ static void check_linear(LinearShape shape, bool fused) {
     Array d_in = output_reals(in.count), d_weight = random_floats(weight.count, 1),
           d_bias = random_floats(bias.count, 1);
     Array source_before = random_reals(in.count, 3);
-    Linear source = {.before = source_before.on_device, .activation = ACTIVATION_GELU_TANH};
+    Linear source = {.before = source_before.on_device, .activation = form};
     Linear op = {out.on_device, NULL,         in.on_device,  weight.on_device, NULL,
                  shape.tokens,  shape.inputs, shape.outputs, ACTIVATION_NONE};
     LinearGrad grad = {d_in.on_device, d_weight.on_device, NULL, d_out.on_device, NULL};
     if (fused) {
-        op.before = before.on_device, op.bias = bias.on_device, op.activation = ACTIVATION_GELU_TANH;
+        op.before = before.on_device, op.bias = bias.on_device, op.activation = form;
         grad.d_bias = d_bias.on_device, grad.source = &source;
     }
     provide_workspace(extent_of(shape.tokens, shape.inputs, shape.outputs));
@@ -118,8 +121,9 @@ static void check_linear(LinearShape shape, bool fused) {
     reference_linear(before.host, in.host, weight.host, fused ? bias.host : NULL, shape);
     reference_linear_backward(d_in.host, d_weight.host, fused ? d_bias.host : NULL, d_out.host, in.host, weight.host,
                               shape);
-    for (int64_t i = 0; i < out.count; i++) out.host[i] = fused ? reference_gelu(before.host[i]) : before.host[i];
-    for (int64_t i = 0; fused && i < in.count; i++) d_in.host[i] *= reference_gelu_slope(source_before.host[i]);
+    for (int64_t i = 0; i < out.count; i++)
+        out.host[i] = fused ? reference_gelu(before.host[i], exact) : before.host[i];
+    for (int64_t i = 0; fused && i < in.count; i++) d_in.host[i] *= reference_gelu_slope(source_before.host[i], exact);
     if (fused) assert_matches(before, ROUNDED);
     assert_matches(out, fused ? ROUNDED : EXACT);
     assert_matches(d_in, fused ? ROUNDED : EXACT);
@@ -133,26 +137,26 @@ static void linear_matches_plain_and_with_bias_and_gelu(void **state) {
                                         {12, 32, 32},   {23, 31, 33},   {49, 257, 47}, {97, 50, 259},
                                         {530, 21, 101}, {13, 790, 300}, {96, 128, 384}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
-        check_linear(cases[c], false);
-        check_linear(cases[c], true);
+        for (Activation form = ACTIVATION_NONE; form <= ACTIVATION_GELU; form++) check_linear(cases[c], form);
     }
 }
 
 static void gelu_holds_from_far_below_zero_to_far_above(void **state) {
-    static const double inputs[] = {-1e6, -200, -11, -5, -1e-3, 0, 1e-3, 0.5, 3, 11, 200, 1e6};
-    for (int c = 0; c < COUNT_OF(inputs); c++) {
-        describe_case("GELU(%g)", inputs[c]);
+    static const double inputs[] = {-6e4, -200, -11, -5, -1e-3, 0, 1e-3, 0.5, 3, 11, 200, 6e4};
+    for (int c = 0; c < 2 * COUNT_OF(inputs); c++) {
+        const Activation form = c % 2 ? ACTIVATION_GELU : ACTIVATION_GELU_TANH;
+        describe_case("GELU(%g)", inputs[c / 2]);
         Array in = random_reals(1, 1), one = random_reals(1, 1), out = output_reals(1), d_in = output_reals(1);
-        in.host[0] = inputs[c], one.host[0] = 1;
+        in.host[0] = inputs[c / 2], one.host[0] = 1;
         upload(in), upload(one);
-        Linear op = {out.on_device, NULL, in.on_device, one.on_device, NULL, 1, 1, 1, ACTIVATION_GELU_TANH};
-        Linear source = {.before = in.on_device, .activation = ACTIVATION_GELU_TANH};
+        Linear op = {out.on_device, NULL, in.on_device, one.on_device, NULL, 1, 1, 1, form};
+        Linear source = {.before = in.on_device, .activation = form};
         provide_workspace(extent_of(1, 1, 1));
         device->ops->linear(device, &op);
         device->ops->linear_backward(
             device, &op, &(LinearGrad){d_in.on_device, random_floats(1, 1).on_device, NULL, one.on_device, &source});
-        out.host[0] = reference_gelu(in.host[0]);
-        d_in.host[0] = reference_gelu_slope(in.host[0]);
+        out.host[0] = reference_gelu(in.host[0], c % 2);
+        d_in.host[0] = reference_gelu_slope(in.host[0], c % 2);
         assert_matches(out, ROUNDED);
         assert_matches(d_in, ROUNDED);
         end_case();
@@ -163,15 +167,27 @@ static Attention attention_of(AttentionShape shape, Array out, Array log_sums, A
     const int64_t width = shape.heads * shape.head_size;
     describe_case("%ld x %ld, %ld heads of %ld", shape.rows, shape.length, shape.heads, shape.head_size);
     provide_workspace((Extent){shape.rows * shape.length, shape.length, width, shape.heads, width, 1, true});
-    return (Attention){out.on_device, log_sums.on_device, qkv.on_device,   shape.rows,
-                       shape.length,  shape.heads,        shape.head_size, (float)shape.scale};
+    return (Attention){out.on_device, log_sums.on_device, qkv.on_device,      shape.rows,   shape.length,
+                       shape.heads,   shape.head_size,    (float)shape.scale, shape.dropout};
 }
 
 static void attention_matches_across_many_tiles(void **state) {
-    static const AttentionShape cases[] = {{1, 1, 1, 1, 1},         {2, 5, 3, 3, 0.5},      {1, 32, 2, 32, 0.125},
-                                           {2, 33, 2, 17, 0.25},    {1, 97, 1, 80, 0.125},  {2, 200, 2, 8, 0.375},
-                                           {1, 64, 1, 300, 0.0625}, {2, 129, 2, 64, 0.125}, {2, 150, 3, 128, 0.125},
-                                           {1, 300, 2, 32, 0.25},   {3, 1, 2, 64, 0.125},   {1, 1024, 1, 64, 0.125}};
+    static const AttentionShape cases[] = {{1, 1, 1, 1, 1},
+                                           {2, 5, 3, 3, 0.5},
+                                           {1, 32, 2, 32, 0.125},
+                                           {2, 33, 2, 17, 0.25},
+                                           {1, 97, 1, 80, 0.125},
+                                           {2, 200, 2, 8, 0.375},
+                                           {1, 64, 1, 300, 0.0625},
+                                           {2, 129, 2, 64, 0.125},
+                                           {2, 150, 3, 128, 0.125},
+                                           {1, 300, 2, 32, 0.25},
+                                           {3, 1, 2, 64, 0.125},
+                                           {1, 1024, 1, 64, 0.125},
+                                           {2, 70, 2, 9, 0.25, {0.5F, 1, 4}},
+                                           {2, 135, 1, 32, 0.25, {0.1F, 2, 0}},
+                                           {1, 135, 2, 64, 0.125, {0.3F, 3, 9}},
+                                           {1, 135, 1, 128, 0.125, {0.3F, 4, 0}}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
         const AttentionShape shape = cases[c];
         Array out = output_reals(shape.rows * shape.length * shape.heads * shape.head_size),
@@ -235,13 +251,15 @@ static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     upload(table), upload(weights);
     Array logits = output_floats(tokens * vocab), losses = output_floats(tokens), losses_alone = output_floats(tokens);
     Array d_in = output_reals(in.count), d_table = random_floats(table.count, 1);
+    Array hits = output_floats(tokens);
     Head op = {in.on_device, table.on_device, tokens, width, vocab};
     HeadLoss loss = {losses.on_device, random_ids(targets, tokens, vocab), weights.on_device, d_in.on_device,
                      d_table.on_device};
     provide_workspace(extent_of(tokens, width, vocab));
     device->ops->head_loss(device, &op, &loss);
     provide_workspace((Extent){tokens, tokens, width, 1, width, vocab, false});
-    device->ops->head_loss(device, &op, &(HeadLoss){losses_alone.on_device, loss.targets, loss.weights, NULL, NULL});
+    device->ops->head_loss(device, &op,
+                           &(HeadLoss){losses_alone.on_device, loss.targets, loss.weights, NULL, NULL, hits.on_device});
     device->ops->head_logits(device, &op, logits.on_device);
 
     reference_linear(logits.host, in.host, table.host, NULL, shape);
@@ -249,6 +267,8 @@ static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     for (int64_t t = 0; t < tokens; t++) {
         double *row = logits.host + t * vocab, *unrounded = test_malloc((size_t)vocab * sizeof *row);
         for (int64_t id = 0; id < vocab; id++) unrounded[id] = row[id], row[id] = as_real(row[id]);
+        hits.host[t] = weights.host[t] != 0;
+        for (int64_t id = 0; id < vocab; id++) hits.host[t] *= unrounded[id] <= unrounded[targets[t]];
         losses.host[t] = reference_cross_entropy(row, vocab, targets[t], weights.host[t]) * (weights.host[t] != 0);
         losses_alone.host[t] = reference_cross_entropy(unrounded, vocab, targets[t], 0) * (weights.host[t] != 0);
         test_free(unrounded);
@@ -256,6 +276,7 @@ static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     reference_linear_backward(d_in.host, d_table.host, NULL, logits.host, in.host, table.host, shape);
     assert_matches(losses, ROUNDED);
     assert_matches(losses_alone, EXACT);
+    assert_matches(hits, 0);
     assert_matches(d_in, ROUNDED);
     assert_matches(d_table, ROUNDED);
     end_case();
@@ -294,6 +315,7 @@ static void sum_of_squares_matches(void **state) {
 }
 
 static void check_adamw(double norm, double clip, int64_t update) {
+    const double clip_value = update == 2 ? 0.3 : 0, scale = update == 2 ? 8 : 1;
     static const AdamSpan spans[] = {{0, 3, 0.5F}, {128, 70001, 0}, {70144, 131, 0.25F}};
     describe_case("norm %g, clip %g, update %ld", norm, clip, update);
     const int64_t count = 70400;
@@ -301,7 +323,7 @@ static void check_adamw(double norm, double clip, int64_t update) {
     Array m = random_floats(count, 0.1), v = random_floats(count, 0.1), squares = output_floats(2);
     for (int64_t i = 0; i < count; i++) v.host[i] = fabs(v.host[i]);
     upload(v);
-    device->ops->upload(device, squares.on_device, &(double){norm * norm}, sizeof(double));
+    device->ops->upload(device, squares.on_device, &(double){norm * norm * scale * scale}, sizeof(double));
     provide_workspace(extent_of(1, 1, 1));
     AdamW op = {weights.on_device,
                 gradients.on_device,
@@ -316,15 +338,18 @@ static void check_adamw(double norm, double clip, int64_t update) {
                 0.9,
                 0.95,
                 1e-3,
-                clip};
+                clip,
+                clip_value / 8,
+                update == 2 ? scale : 0};
     device->ops->adamw(device, &op);
 
-    const double shrink = clip > 0 && norm > clip ? clip / norm : 1;
+    const double shrink = clip > 0 && norm > clip ? clip / norm : 1, limit = clip_value ? op.clip_value : INFINITY;
     for (const AdamSpan *span = spans; span < spans + COUNT_OF(spans); span++) {
         AdamRules rules = {op.lr, op.beta1, op.beta2, op.epsilon, span->weight_decay, update};
         for (int64_t i = span->offset; i < span->offset + span->count; i++) {
             if (isfinite(norm))
-                reference_adamw(&weights.host[i], &m.host[i], &v.host[i], gradients.host[i] * shrink, rules);
+                reference_adamw(&weights.host[i], &m.host[i], &v.host[i],
+                                fmax(-limit, fmin(limit, gradients.host[i] / scale * shrink)), rules);
             if (isfinite(norm)) working.host[i] = weights.host[i];
             gradients.host[i] = 0;
         }

@@ -11,6 +11,9 @@ int main() {
     using Mma = cute::MMA_Traits<cute::SM80_16x8x16_F32BF16BF16F32_TN>;
     using Plain = cute::Copy_Traits<cute::SM75_U32x4_LDSM_N>;
     using Transposed = cute::Copy_Traits<cute::SM75_U16x8_LDSM_T>;
+    using Half = cute::MMA_Traits<cute::SM80_16x8x16_F32F16F16F32_TN>;
+    static_assert(std::is_same_v<Half::ALayout, Mma::ALayout> && std::is_same_v<Half::BLayout, Mma::BLayout> &&
+                  std::is_same_v<Half::CLayout, Mma::CLayout>);
     int agreeing = 0, all = 0;
     const auto compare = [&](int ours, int theirs) { agreeing += ours == theirs, all++; };
 

@@ -4,6 +4,7 @@
 #include "tests/sim/sim.h"
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <vector>
 
 namespace {
@@ -45,7 +46,8 @@ cublasStatus_t judge(const Problem &p) {
     if (!shaped || !aux_fits || (p.has(CUBLASLT_EPILOGUE_BIAS) && !p.op.bias)) return CUBLAS_STATUS_INVALID_VALUE;
 
     const bool floats = p.a.type == CUDA_R_32F && p.d.type == CUDA_R_32F;
-    const bool halves = p.a.type == CUDA_R_16BF && (p.d.type == CUDA_R_16BF || p.d.type == CUDA_R_32F);
+    const bool halves =
+        (p.a.type == CUDA_R_16BF || p.a.type == CUDA_R_16F) && (p.d.type == p.a.type || p.d.type == CUDA_R_32F);
     const bool computes =
         p.op.compute == CUBLAS_COMPUTE_32F ? floats || halves : p.op.compute == CUBLAS_COMPUTE_32F_FAST_TF32 && floats;
     const bool known = p.op.epilogue == CUBLASLT_EPILOGUE_DEFAULT || p.op.epilogue == CUBLASLT_EPILOGUE_DGELU ||
@@ -57,12 +59,14 @@ cublasStatus_t judge(const Problem &p) {
 
 float get(const Layout &layout, const void *data, int64_t row, int64_t column) {
     const int64_t at = column * layout.ld + row;
+    if (layout.type == CUDA_R_16F) return static_cast<const __half *>(data)[at];
     return layout.type == CUDA_R_32F ? static_cast<const float *>(data)[at]
                                      : (float)static_cast<const __nv_bfloat16 *>(data)[at];
 }
 
 void put(const Layout &layout, void *data, int64_t row, int64_t column, float value) {
     const int64_t at = column * layout.ld + row;
+    if (layout.type == CUDA_R_16F) return void(static_cast<__half *>(data)[at] = value);
     layout.type == CUDA_R_32F ? void(static_cast<float *>(data)[at] = value)
                               : void(static_cast<__nv_bfloat16 *>(data)[at] = value);
 }

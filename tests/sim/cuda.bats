@@ -10,7 +10,7 @@ export LMPIPE_CUDA_MODULE=$BUILD/sim/cuda.so
 # Fails if the command says anything on standard error, as it does when something falls back.
 silently() { "$@" 2>said && same "$(cat said)" ""; }
 on_gpu() { silently train_small --device cuda "$@"; }
-curve() { jq -sc 'map(.loss // .val_loss)' "$1/metrics.jsonl"; }
+curve() { jq -sc 'map(.loss // .val_loss // empty)' "$1/metrics.jsonl"; }
 tally() { awk -F '\t' -v name="$2" '$2 == name { sum += $1 } END { print sum + 0 }' "$1"; }
 
 operations() {
@@ -18,7 +18,7 @@ operations() {
 }
 
 @test "every operation passes in every precision, and that launches every kernel" {
-    operations fp32 3>&- &
+    { operations fp32 && operations fp16; } 3>&- &
     operations bf16
     operations tf32
     wait $!
@@ -37,7 +37,7 @@ operations() {
 
 @test "losses follow the CPU's in every precision" {
     make_data && train_small --device cpu --ckpt cpu
-    for precision in fp32:1e-4 tf32:2e-3 bf16:2e-2; do
+    for precision in fp32:1e-4 tf32:2e-3 bf16:2e-2 fp16:4e-3; do
         on_gpu --ckpt "${precision%:*}" --precision "${precision%:*}"
         near "$(curve "${precision%:*}")" "$(curve cpu)" "${precision#*:}"
     done
@@ -64,6 +64,26 @@ operations() {
     cmp whole/step_5.bin parts/step_5.bin
     on_gpu --ckpt unvalidated --val-every 0
     same "$(digest unvalidated)" "$(digest whole)"
+}
+
+@test "every model option follows the CPU under dropout, and recomputation changes no bit" {
+    make_data
+    odd=(--norm rms --positions rope --activation swiglu --no-bias --untied-head --scale-by-layer --dropout 0.1 --dropout-activation 0.1 --steps 3)
+    train_small --device cpu --ckpt cpu "${odd[@]}" && on_gpu --ckpt fp32 --precision fp32 "${odd[@]}"
+    on_gpu --ckpt kept "${odd[@]}" && on_gpu --ckpt again "${odd[@]}" --recompute --prompt the --sample-tokens 3 --sample-every 1
+    near "$(curve fp32)" "$(curve cpu)" 1e-4
+    near "$(curve kept)" "$(curve cpu)" 2e-2
+    same "$(digest again)" "$(digest kept)"
+}
+
+@test "in fp16 an overflow halves the loss scale, which a checkpoint keeps" {
+    make_data
+    toy folder model
+    run=(train -q --shards data --device cuda --precision fp16 --init model --seq-len 2 --batch-tokens 2 --steps 12 --lr 1e-4)
+    "${run[@]}" --ckpt whole && "${run[@]}" --ckpt parts --stop-after 5 && "${run[@]}" --ckpt parts
+    jq -es 'map(select(.lr)) | first.loss_scale == 2048 and any(.skipped == "overflow")
+        and ([.[:-1], .[1:]] | transpose | all(.[1].loss_scale * (if .[0].skipped then 2 else 1 end) == .[0].loss_scale))' whole/metrics.jsonl
+    cmp whole/step_11.bin parts/step_11.bin
 }
 
 @test "a checkpoint moves from the CPU to the GPU and back" {

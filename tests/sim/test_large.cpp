@@ -123,6 +123,16 @@ void the_embedding_reaches_the_last_tokens(void **) {
     });
 }
 
+void pointwise_kernels_reach_the_last_tokens(void **) {
+    compare(2, 1, [](Trial &t) {
+        const Swiglu op = {t.output(WIDTH), t.input(2 * WIDTH), t.all_rows(), WIDTH};
+        const SwigluGrad grad = {t.output(2 * WIDTH), t.input(WIDTH)};
+        const Drop drop = {t.output(WIDTH), t.input(WIDTH), t.all_rows(), WIDTH, {0.5F, 1, -t.skipped}};
+        const Rope rope = {t.updated(3 * WIDTH), t.filled<float>(0, 128), t.all_rows() / 2, 2, 16, 64, 0, false};
+        gpu_swiglu(gpu, &op), gpu_swiglu_backward(gpu, &op, &grad), gpu_drop(gpu, &drop), gpu_rope(gpu, &rope);
+    });
+}
+
 void the_optimizer_reaches_the_last_parameters(void **) {
     compare(2, 1, [](Trial &t) {
         const AdamSpan span = {0, t.all_rows() * WIDTH, 0.1F};
@@ -149,9 +159,13 @@ void the_optimizer_reaches_the_last_parameters(void **) {
 
 int main() {
     const CMUnitTest tests[] = {
-        gpu_test(norm_reaches_the_last_tokens),          gpu_test(attention_reaches_the_last_row),
-        gpu_test(bias_and_gelu_reach_the_last_tokens),   gpu_test(the_embedding_reaches_the_last_id_and_position),
-        gpu_test(the_embedding_reaches_the_last_tokens), gpu_test(the_optimizer_reaches_the_last_parameters),
+        gpu_test(norm_reaches_the_last_tokens),
+        gpu_test(attention_reaches_the_last_row),
+        gpu_test(bias_and_gelu_reach_the_last_tokens),
+        gpu_test(the_embedding_reaches_the_last_id_and_position),
+        gpu_test(the_embedding_reaches_the_last_tokens),
+        gpu_test(pointwise_kernels_reach_the_last_tokens),
+        gpu_test(the_optimizer_reaches_the_last_parameters),
     };
     return cmocka_run_group_tests_name("64-bit offsets", tests, nullptr, nullptr);
 }

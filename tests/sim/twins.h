@@ -41,6 +41,7 @@ extern dim3 block_size, grid_size;
 uint64_t shuffle_xor(uint64_t bits, unsigned mask, int step, int line);
 void copy_async(void *to, const void *from, int bytes, bool wanted);
 void load_matrices(uint32_t (&to)[4], const void *row, bool transposed);
+void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool bf16);
 
 } // namespace sim
 
@@ -88,4 +89,6 @@ void wait_for_copies();
 template <bool TRANSPOSED> void load_matrices(uint32_t (&to)[4], const void *row) {
     sim::load_matrices(to, row, TRANSPOSED);
 }
-void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+template <bool BF16> void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    sim::multiply_add(c, a, b0, b1, BF16);
+}

@@ -3,6 +3,7 @@
 #include "tests/sim/sim.h"
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <vector>
 
 namespace sim {
@@ -34,15 +35,15 @@ template <bool TRANSPOSED> void deal_matrices(void *const lanes[WARP_SIZE]) {
     }
 }
 
-struct Fragments {
-    __nv_bfloat16 a[8], b[4];
+template <typename Real> struct Fragments {
+    Real a[8], b[4];
     float *c;
 };
 
-void multiply(void *const lanes[WARP_SIZE]) {
+template <typename Real> void multiply(void *const lanes[WARP_SIZE]) {
     float a[16][16], b[16][8], c[16][8] = {};
     for (int lane = 0; lane < WARP_SIZE; lane++) {
-        const Fragments &own = *static_cast<Fragments *>(lanes[lane]);
+        const auto &own = *static_cast<Fragments<Real> *>(lanes[lane]);
         for (int i = 0; i < 8; i++) a[mma_a(lane, i).row][mma_a(lane, i).column] = own.a[i];
         for (int i = 0; i < 4; i++) b[mma_b(lane, i).row][mma_b(lane, i).column] = own.b[i];
     }
@@ -53,7 +54,7 @@ void multiply(void *const lanes[WARP_SIZE]) {
     }
     for (int lane = 0; lane < WARP_SIZE; lane++) {
         for (int i = 0; i < 4; i++)
-            static_cast<Fragments *>(lanes[lane])->c[i] += c[mma_c(lane, i).row][mma_c(lane, i).column];
+            static_cast<Fragments<Real> *>(lanes[lane])->c[i] += c[mma_c(lane, i).row][mma_c(lane, i).column];
     }
 }
 
@@ -111,11 +112,14 @@ void wait_for_copies() {
     sim::copies[threadIdx.x].clear();
 }
 
-void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    const uint32_t b[] = {b0, b1};
-    sim::Fragments own;
+template <typename Real> static void multiply_add_as(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+    sim::Fragments<Real> own;
     memcpy((void *)own.a, a, sizeof own.a);
     memcpy((void *)own.b, b, sizeof own.b);
     own.c = c;
-    sim::meet_warp(sim::multiply, &own, __LINE__);
+    sim::meet_warp(sim::multiply<Real>, &own, __LINE__);
+}
+
+void sim::multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool bf16) {
+    (bf16 ? multiply_add_as<__nv_bfloat16> : multiply_add_as<__half>)(c, a, {b0, b1});
 }

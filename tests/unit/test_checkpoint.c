@@ -1,23 +1,21 @@
+#include "base/random.h"
 #include "ckpt/checkpoint.h"
-#include "model/device.h"
 #include "tests/unit/scratch.h"
 
 static void save_checkpoint(void) {
     Error err;
-    Device *device = device_open(&(DeviceOptions){.kind = DEVICE_CPU, .threads = 1}, NULL, &err);
-    assert_ok(device, err);
-    ModelConfig config = model_config_gpt2(1, 1, 2, 3, 5);
-    Model *model = model_new(&config, (ModelUse){MODEL_SCORES, 3, 3}, device, &err);
-    assert_ok(model, err);
-    Arena arena = arena_plan(device, model_lay_out, model);
-    assert_ok(arena_allocate(&arena, model_lay_out, model, &err) && model_initialise(model, 0, &err), err);
-    Checkpoint checkpoint = {model, &(Vocab){VOCAB_NONE, 5, 4, NULL},    7, json_object_new_object(),
-                             0,     &(NamedArray){NULL, model->weights}, 1};
+    ParamTable params;
+    const ModelConfig config = model_config_gpt2(1, 1, 2, 3, 5);
+    float values[100];
+    random_normals(0, 1, values, 100);
+    assert_ok(params_new(&params, &config, &err), err);
+    Checkpoint checkpoint = {&config, &params, &(Vocab){VOCAB_NONE, 5, 4, NULL}, 7, json_object_new_object(),
+                             NULL,    0,       (const char *[]){NULL},           1, values};
     assert_ok(checkpoint_save(&checkpoint, "step_7.bin", &err), err);
+    values[9] = NAN;
+    assert_refused(checkpoint_save(&checkpoint, "step_7.bin", &err), err, "not finite");
     json_free(checkpoint.training);
-    arena_free(&arena);
-    model_free(model);
-    device_close(device);
+    params_free(&params);
 }
 
 /* Only damage lets a run fall back on an older checkpoint, so the kind matters. */

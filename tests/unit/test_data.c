@@ -96,13 +96,39 @@ static void the_cut_moves_to_a_nearby_document(void **state) {
     assert_int_equal(held_out((Holdout){-1, -1}, 1000000, 700), 1000000 - 1414 * 700);
 }
 
+static Window window_at(const RowOrder *order, int64_t taken, int *source) {
+    Error err;
+    Window window;
+    assert_ok(order_window(order, taken / order->rows_per_step, taken % order->rows_per_step, source, &window, &err),
+              err);
+    return window;
+}
+
+/* Documents of 7,000 tokens, and a last one of 3, across several blocks of the index. */
+static void padded_rows_take_each_document_once_and_stay_inside_it(void **state) {
+    Error err;
+    Documents documents;
+    const Tokens tokens = {7 * 7000 + 3, read_documents, NULL, 7000};
+    assert_ok(documents_index(&documents, tokens, 0, &err), err);
+    const RowOrder order = {mix_of(tokens), 6990, 3, 1, true, &documents};
+    int visits[8] = {0}, offsets = 0;
+    for (int i = 0; i < 160; i++) {
+        const Window window = window_at(&order, i, &(int){0});
+        assert_int_equal(visits[window.first / 7000]++, i / 8);
+        assert_int_equal(window.count, window.first < 49000 ? 6990 : 2);
+        offsets |= 1 << window.first % 7000;
+    }
+    assert_int_equal(offsets, 0x3ff);
+    documents_free(&documents);
+}
+
 static void each_pass_takes_every_row_once_in_its_own_order(void **state) {
     const RowOrder order = {
         .mix = mix_of((Tokens){.count = 60 * 8 + 5}), .length = 8, .rows_per_step = 7, .seed = 3, .shuffle = true};
     int visits[60] = {0}, repeats = 0;
     int64_t firsts[120];
     for (int i = 0; i < 120; i++) {
-        firsts[i] = order_window(&order, i / 7, i % 7, &(int){0}).first;
+        firsts[i] = window_at(&order, i, &(int){0}).first;
         assert_int_equal(firsts[i] % 8, 0);
         assert_int_equal(visits[firsts[i] / 8]++, i / 60);
         repeats += i >= 60 && firsts[i] == firsts[i - 60];
@@ -117,7 +143,7 @@ static void a_mix_keeps_to_its_shares_and_takes_each_sources_rows_in_turn(void *
     int64_t taken[3] = {0};
     for (int i = 0; i < 5000; i++) {
         int source;
-        const Window window = order_window(&order, i / 7, i % 7, &source);
+        const Window window = window_at(&order, i, &source);
         assert_int_equal(window.first, 4 * taken[source]++);
         for (int s = 0; s < 3; s++) assert_near((double)taken[s], order.mix.portions[s].share * (i + 1), 1);
     }
@@ -162,6 +188,7 @@ int main(void) {
         scratch_test(an_id_outside_the_vocabulary_is_refused),
         cmocka_unit_test(validation_is_a_hundredth_between_a_floor_and_a_cap),
         cmocka_unit_test(the_cut_moves_to_a_nearby_document),
+        cmocka_unit_test(padded_rows_take_each_document_once_and_stay_inside_it),
         cmocka_unit_test(each_pass_takes_every_row_once_in_its_own_order),
         cmocka_unit_test(a_mix_keeps_to_its_shares_and_takes_each_sources_rows_in_turn),
         scratch_test(a_shuffle_keeps_documents_whole_and_does_not_depend_on_memory),

@@ -29,6 +29,7 @@ void cpu_sum_squares(Device *device, double *sum, const float *values, int64_t c
 typedef struct {
     const AdamW *op;
     int64_t offset;
+    float limit;                      /* on each element of the gradient */
     float clip, shrink, step, unbias; /* factors on the gradient, the weight, the update and sqrt(second moment) */
 } Update;
 
@@ -39,6 +40,7 @@ static void update_range(const void *context, int64_t begin, int64_t end) {
                 rest2 = (float)(1 - op.beta2);
     for (int64_t i = job.offset + begin, left = end - begin; left > 0; i += LANES, left -= LANES) {
         Vec g = vec_load_some(op.gradients + i, left) * job.clip;
+        g = vec_min(vec_max(g, vec_splat(-job.limit)), vec_splat(job.limit));
         Vec m = vec_load_some(op.first_moment + i, left) * beta1 + g * rest1;
         Vec v = vec_load_some(op.second_moment + i, left) * beta2 + g * g * rest2;
         Vec w = vec_load_some(op.weights + i, left) * job.shrink -
@@ -52,9 +54,10 @@ static void update_range(const void *context, int64_t begin, int64_t end) {
 }
 
 void cpu_adamw(Device *device, const AdamW *op) {
-    double norm = sqrt(*op->grad_squares);
+    const double unscale = op->loss_scale ? 1 / op->loss_scale : 1, norm = sqrt(*op->grad_squares) * unscale;
     Update job = {.op = op,
-                  .clip = op->clip > 0 ? (float)fmin(1, op->clip / (norm + 1e-6)) : 1,
+                  .limit = op->clip_value ? (float)op->clip_value : INFINITY,
+                  .clip = (float)(unscale * (op->clip > 0 ? fmin(1, op->clip / (norm + 1e-6)) : 1)),
                   .step = (float)(op->lr / (1 - pow(op->beta1, (double)op->update))),
                   .unbias = (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update)))};
     for (const AdamSpan *span = op->spans; span < op->spans + op->span_count; span++) {

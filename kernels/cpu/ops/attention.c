@@ -76,6 +76,17 @@ static void mask_future(float *scores, int64_t keys, int64_t lead) {
     }
 }
 
+/* Applies dropout to a tile whose corner is at this key and query, if there is any. */
+static void drop_tile(float *tile, const Attention *op, int64_t row_and_head, int64_t first_key, int64_t keys,
+                      int64_t first_query) {
+    if (op->dropout.rate == 0) return;
+    const DropoutStream stream = dropout_stream(op->dropout, row_and_head);
+    for (int64_t at = 0; at < keys * QUERIES; at += LANES) {
+        const uint32_t place = dropout_place(first_query + at % QUERIES, first_key + at / QUERIES, op->length);
+        vec_store(tile + at, vec_load(tile + at) * dropout_factors(stream, place, (uint32_t)op->length));
+    }
+}
+
 /* Turns scores into weights relative to the new running maximum, and rescales what was summed under the old one. */
 static void softmax_step(float *scores, int64_t keys, float scale, Vec *peak, Vec *total, float *sum, int64_t depth) {
     for (int v = 0; v < QUERY_VECS; v++, scores += LANES, sum += LANES) {
@@ -122,6 +133,7 @@ static void forward_queries(void *context, int64_t task, int thread) {
         tile_product(scores, head.k, key, keys, q_t, depth);
         mask_future(scores, keys, key - head.past - first);
         softmax_step(scores, keys, op->scale, peak, total, sum, depth);
+        drop_tile(scores, op, task / blocks, key, keys, first);
         gather_product(sum, head.v, key, keys, scores, depth);
     }
     for (int v = 0; v < QUERY_VECS; v++) inverse[v] = 1 / total[v];
@@ -181,7 +193,9 @@ static void backward_head(void *context, int64_t task, int thread) {
             tile_product(scores, head.k, key, keys, q_t, depth);
             tile_product(d_scores, head.v, key, keys, d_out_t, depth);
             mask_future(scores, keys, key - first);
+            drop_tile(d_scores, op, task, key, keys, first);
             softmax_backward(scores, d_scores, keys, op->scale, log_sums, deltas);
+            drop_tile(scores, op, task, key, keys, first);
             gemm_in_cache(accumulating((Product){keys,
                                                  depth,
                                                  queries,

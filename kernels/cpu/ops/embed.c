@@ -7,7 +7,8 @@ static void embed_tokens(const void *context, int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; t++) {
         float *out = (float *)op->out + t * op->width;
         floats_copy(out, (const float *)op->token_table + op->ids[t] * op->width, op->width);
-        floats_add_scaled(out, (const float *)op->position_table + position_of(op, t) * op->width, 1, op->width);
+        if (op->position_table)
+            floats_add_scaled(out, (const float *)op->position_table + position_of(op, t) * op->width, 1, op->width);
     }
 }
 
@@ -27,7 +28,8 @@ static void scatter_columns(const void *context, int64_t begin, int64_t end) {
     for (int64_t t = 0; t < op->rows * op->length; t++) {
         const float *d_out = (const float *)grad->d_out + t * op->width + begin;
         floats_add_scaled(grad->d_token_table + op->ids[t] * op->width + begin, d_out, 1, end - begin);
-        floats_add_scaled(grad->d_position_table + position_of(op, t) * op->width + begin, d_out, 1, end - begin);
+        if (op->position_table)
+            floats_add_scaled(grad->d_position_table + position_of(op, t) * op->width + begin, d_out, 1, end - begin);
     }
 }
 

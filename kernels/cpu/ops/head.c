@@ -98,6 +98,7 @@ static void finish_losses(const void *context, int64_t begin, int64_t end) {
     }
     for (int64_t j = begin; j < end; j++) {
         float log_total = logf(total[j - begin]);
+        if (chunk->loss->hits) chunk->loss->hits[chunk->tokens[j]] = chunk->target_logits[j] == top[j - begin];
         chunk->log_sums[j] = top[j - begin] + log_total;
         chunk->loss->losses[chunk->tokens[j]] = top[j - begin] - chunk->target_logits[j] + log_total;
     }
@@ -177,6 +178,7 @@ void cpu_head_loss(Device *device, const Head *op, const HeadLoss *loss) {
     Extent extent = {.tokens = op->tokens, .width = op->width, .vocab = op->vocab, .backward = loss->d_in != NULL};
     lay_out(&chunk, device->workspace, cpu_threads(device), &extent);
     floats_zero(loss->losses, op->tokens);
+    if (loss->hits) floats_zero(loss->hits, op->tokens);
     if (loss->d_in) floats_zero(loss->d_in, op->tokens * op->width);
     for (int64_t t = 0; t < op->tokens; t++) {
         if (loss->weights[t] != 0) chunk.tokens[chunk.count++] = t;

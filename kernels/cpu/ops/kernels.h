@@ -11,6 +11,10 @@
 #define cpu_norm_backward PER_ISA(cpu_norm_backward)
 #define cpu_linear PER_ISA(cpu_linear)
 #define cpu_linear_backward PER_ISA(cpu_linear_backward)
+#define cpu_swiglu PER_ISA(cpu_swiglu)
+#define cpu_swiglu_backward PER_ISA(cpu_swiglu_backward)
+#define cpu_drop PER_ISA(cpu_drop)
+#define cpu_rope PER_ISA(cpu_rope)
 #define cpu_attention PER_ISA(cpu_attention)
 #define cpu_attention_backward PER_ISA(cpu_attention_backward)
 #define cpu_attention_cached PER_ISA(cpu_attention_cached)
@@ -27,6 +31,10 @@ void cpu_norm(Device *device, const Norm *op);
 void cpu_norm_backward(Device *device, const Norm *op, const NormGrad *grad);
 void cpu_linear(Device *device, const Linear *op);
 void cpu_linear_backward(Device *device, const Linear *op, const LinearGrad *grad);
+void cpu_swiglu(Device *device, const Swiglu *op);
+void cpu_swiglu_backward(Device *device, const Swiglu *op, const SwigluGrad *grad);
+void cpu_drop(Device *device, const Drop *op);
+void cpu_rope(Device *device, const Rope *op);
 void cpu_attention(Device *device, const Attention *op);
 void cpu_attention_backward(Device *device, const Attention *op, const AttentionGrad *grad);
 void cpu_attention_cached(Device *device, const Attention *op, const KeyValueCache *cache);
@@ -42,3 +50,10 @@ int64_t cpu_head_floats(const Device *device, const Extent *extent);
 /* Work that adds down the rows of a matrix is cut into stripes of this many columns, so that no two threads share a
    sum. Work along rows is cut into groups of ROW_GROUP. */
 enum { STRIPE_COLUMNS = 64, ROW_GROUP = 32 };
+
+/* The factors at LANES places, `step` apart. */
+ALWAYS_INLINE Vec dropout_factors(DropoutStream stream, uint32_t first, uint32_t step) {
+    float factors[LANES];
+    for (uint32_t i = 0; i < LANES; i++) factors[i] = dropout_factor(stream, first + i * step);
+    return vec_load(factors);
+}

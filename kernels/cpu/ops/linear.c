@@ -7,20 +7,34 @@ enum { FEW_TOKENS = 4 };
 
 enum { BIAS_COLUMNS = 256 };
 
-/* GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
+/* The tanh form: GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
 #define GELU_LINEAR ((float)(M_2_SQRTPI * M_SQRT2))
 #define GELU_CUBIC (GELU_LINEAR * 0.044715F)
 
-ALWAYS_INLINE Vec gelu_gate(Vec x) { return 1 / (1 + vec_exp(x * (-GELU_LINEAR - GELU_CUBIC * x * x))); }
+/* The share of the normal distribution below x, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun. */
+ALWAYS_INLINE Vec normal_share(Vec x) {
+    const Vec t = 1 / (1 + (float)(0.3275911 * M_SQRT1_2) * vec_max(x, -x));
+    const Vec series =
+        t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
+    const Vec tail = series * vec_exp(x * x * -0.5F) * 0.5F;
+    return tail + (1 - 2 * tail) * -__builtin_convertvector(x > 0, Vec);
+}
 
-ALWAYS_INLINE Vec gelu_slope(Vec x) {
-    Vec gate = gelu_gate(x);
+/* GELU(x) / x */
+ALWAYS_INLINE Vec gelu_gate(Vec x, Activation form) {
+    return form == ACTIVATION_GELU ? normal_share(x) : 1 / (1 + vec_exp(x * (-GELU_LINEAR - GELU_CUBIC * x * x)));
+}
+
+ALWAYS_INLINE Vec gelu_slope(Vec x, Activation form) {
+    Vec gate = gelu_gate(x, form);
+    if (form == ACTIVATION_GELU) return gate + x * vec_exp(x * x * -0.5F) * (GELU_LINEAR / 4);
     return gate + x * gate * (1 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
 }
 
 typedef struct {
     Product product;
     bool few_rows;
+    Activation form;
     float *activated;      /* if set, gets GELU(c); it may be c */
     const float *slope_at; /* if set, c is multiplied by GELU' of it */
     int64_t part_rows, part_columns, column_parts, parts;
@@ -30,10 +44,10 @@ static void finish_row(const Job *job, int64_t at, int64_t count) {
     float *c = job->product.c + at;
     for (int64_t j = 0; job->activated && j < count; j += LANES) {
         Vec x = vec_load_some(c + j, count - j);
-        vec_store_some(job->activated + at + j, x * gelu_gate(x), count - j);
+        vec_store_some(job->activated + at + j, x * gelu_gate(x, job->form), count - j);
     }
     for (int64_t j = 0; job->slope_at && j < count; j += LANES) {
-        Vec slope = gelu_slope(vec_load_some(job->slope_at + at + j, count - j));
+        Vec slope = gelu_slope(vec_load_some(job->slope_at + at + j, count - j), job->form);
         vec_store_some(c + j, vec_load_some(c + j, count - j) * slope, count - j);
     }
 }
@@ -92,8 +106,11 @@ void cpu_linear(Device *device, const Linear *op) {
                        .c = activated && op->before ? op->before : op->out,
                        .c_stride = op->outputs,
                        .addend = by_rows(op->bias, 0)};
-    Forward forward = {
-        device, {.product = product, .few_rows = op->tokens <= FEW_TOKENS, .activated = activated ? op->out : NULL}};
+    Forward forward = {device,
+                       {.product = product,
+                        .few_rows = op->tokens <= FEW_TOKENS,
+                        .form = op->activation,
+                        .activated = activated ? op->out : NULL}};
     cut(&forward.job, cpu_threads(device));
     cpu_run(device, forward.job.parts, forward_task, &forward);
 }
@@ -144,7 +161,9 @@ void cpu_linear_backward(Device *device, const Linear *op, const LinearGrad *gra
                          op,
                          grad,
                          {.product = accumulating(d_weight)},
-                         {.product = d_in, .slope_at = grad->source ? grad->source->before : NULL}};
+                         {.product = d_in,
+                          .form = grad->source ? grad->source->activation : ACTIVATION_NONE,
+                          .slope_at = grad->source ? grad->source->before : NULL}};
     cut(&backward.d_weight, ceil_div(cpu_threads(device), 2)); /* the other threads can get on with d_in */
     cut(&backward.d_in, cpu_threads(device));
     int64_t bias_parts = grad->d_bias ? ceil_div(outputs, BIAS_COLUMNS) : 0;

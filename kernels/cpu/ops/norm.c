@@ -20,14 +20,15 @@ static void normalise_tokens(const void *context, int64_t begin, int64_t end) {
             }
             total += v;
         }
-        float mean = vec_sum(total) / (float)width;
+        float mean = op->rms ? 0 : vec_sum(total) / (float)width;
         for (int64_t i = 0; i < width; i += LANES)
             vec_store_some(out + i, vec_load_some(x + i, width - i) - mean, width - i);
         float scale = 1 / sqrtf(floats_dot(out, out, width) / (float)width + op->epsilon);
         for (int64_t i = 0; i < width; i += LANES) {
             Vec unit = vec_load_some(out + i, width - i) * scale;
             vec_store_some(out + i,
-                           vec_fma(unit, vec_load_some(weight + i, width - i), vec_load_some(bias + i, width - i)),
+                           vec_fma(unit, vec_load_some(weight + i, width - i),
+                                   bias ? vec_load_some(bias + i, width - i) : (Vec){0}),
                            width - i);
         }
         op->stats[2 * t] = mean;
@@ -62,7 +63,7 @@ static void backward_tokens(const void *context, int64_t begin, int64_t end) {
             total += g;
             along = vec_fma(g, unit_at(op, t, i), along);
         }
-        float mean = vec_sum(total) / (float)width, projection = vec_sum(along) / (float)width;
+        float mean = op->rms ? 0 : vec_sum(total) / (float)width, projection = vec_sum(along) / (float)width;
         for (int64_t i = 0; i < width; i += LANES) {
             Vec g = vec_load_some(d_out + i, width - i) * vec_load_some(weight + i, width - i);
             Vec d_sum = (g - mean - unit_at(op, t, i) * projection) * op->stats[2 * t + 1];
@@ -84,7 +85,7 @@ static void backward_columns(const void *context, int64_t begin, int64_t end) {
     }
     for (int64_t i = begin, v = 0; i < end; i += LANES, v++) {
         vec_add_to_some(grad->d_weight + i, d_weight[v], end - i);
-        vec_add_to_some(grad->d_bias + i, d_bias[v], end - i);
+        if (op->bias) vec_add_to_some(grad->d_bias + i, d_bias[v], end - i);
     }
 }
 

@@ -1,0 +1,68 @@
+/* The operations that treat each token by itself: dropout, SwiGLU and RoPE. */
+#include "kernels/cpu/ops/kernels.h"
+
+static void drop_tokens(const void *context, int64_t begin, int64_t end) {
+    const Drop *op = context;
+    for (int64_t t = begin; t < end; t++) {
+        const DropoutStream stream = dropout_stream(op->dropout, t);
+        for (int64_t i = 0, at = t * op->width; i < op->width; i += LANES, at += LANES) {
+            const Vec x = vec_load_some((const float *)op->in + at, op->width - i);
+            vec_store_some((float *)op->out + at, x * dropout_factors(stream, (uint32_t)i, 1), op->width - i);
+        }
+    }
+}
+
+void cpu_drop(Device *device, const Drop *op) { cpu_run_ranges(device, op->tokens, ROW_GROUP, drop_tokens, op); }
+
+typedef struct {
+    const Swiglu *op;
+    const SwigluGrad *grad; /* NULL going forward */
+} Gating;
+
+static void gate_tokens(const void *context, int64_t begin, int64_t end) {
+    const Swiglu *op = ((const Gating *)context)->op;
+    const SwigluGrad *grad = ((const Gating *)context)->grad;
+    for (int64_t t = begin; t < end; t++) {
+        for (int64_t i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
+            const int64_t narrow = t * op->width + i, wide = narrow + t * op->width;
+            const Vec value = vec_load_some((const float *)op->in + wide, left),
+                      gate = vec_load_some((const float *)op->in + wide + op->width, left);
+            const Vec share = 1 / (1 + vec_exp(-gate));
+            if (!grad) {
+                vec_store_some((float *)op->out + narrow, value * gate * share, left);
+                continue;
+            }
+            const Vec d = vec_load_some((const float *)grad->d_out + narrow, left);
+            vec_store_some((float *)grad->d_in + wide, d * gate * share, left);
+            vec_store_some((float *)grad->d_in + wide + op->width, d * value * share * (1 + gate * (1 - share)), left);
+        }
+    }
+}
+
+void cpu_swiglu_backward(Device *device, const Swiglu *op, const SwigluGrad *grad) {
+    cpu_run_ranges(device, op->tokens, ROW_GROUP, gate_tokens, &(Gating){op, grad});
+}
+
+void cpu_swiglu(Device *device, const Swiglu *op) { cpu_swiglu_backward(device, op, NULL); }
+
+static void turn_tokens(const void *context, int64_t begin, int64_t end) {
+    const Rope *op = context;
+    const int64_t half = op->head_size / 2;
+    for (int64_t t = begin; t < end; t++) {
+        const float *turns = op->turns + (op->first_position + t % op->length) * op->head_size;
+        for (int64_t head = 0; head < 2 * op->heads; head++) { /* those of q, then those of k */
+            float *low = (float *)op->qkv + (3 * t * op->heads + head) * op->head_size, *high = low + half;
+            for (int64_t i = 0, left = half; left > 0; i += LANES, left -= LANES) {
+                const Vec cosine = vec_load_some(turns + i, left),
+                          sine = vec_load_some(turns + half + i, left) * (op->back ? -1.0F : 1.0F);
+                const Vec a = vec_load_some(low + i, left), b = vec_load_some(high + i, left);
+                vec_store_some(low + i, a * cosine - b * sine, left);
+                vec_store_some(high + i, b * cosine + a * sine, left);
+            }
+        }
+    }
+}
+
+void cpu_rope(Device *device, const Rope *op) {
+    cpu_run_ranges(device, op->rows * op->length, ROW_GROUP, turn_tokens, op);
+}

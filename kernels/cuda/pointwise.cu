@@ -1,0 +1,89 @@
+/* The operations that treat each token by itself: dropout, SwiGLU and RoPE. */
+#include "kernels/cuda/reals.cuh"
+
+namespace {
+
+template <typename P> __global__ void drop_some(Drop op) {
+    const auto [token, column] = place_in<P>(op.width);
+    if (token >= op.tokens) return;
+    const DropoutStream stream = dropout_stream(op.dropout, token);
+    P x = P::load(op.in, token * op.width + column);
+    unrolled_for (int i = 0; i < P::SIZE; i++) x[i] *= dropout_factor(stream, (uint32_t)column + i);
+    x.store(op.out, token * op.width + column);
+}
+
+INLINE float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
+
+template <typename P> __global__ void gate_values(Swiglu op) {
+    const auto [token, column] = place_in<P>(op.width);
+    if (token >= op.tokens) return;
+    const P gate = P::load(op.in, (2 * token + 1) * op.width + column);
+    P x = P::load(op.in, 2 * token * op.width + column);
+    unrolled_for (int i = 0; i < P::SIZE; i++) x[i] *= gate[i] * sigmoid(gate[i]);
+    x.store(op.out, token * op.width + column);
+}
+
+template <typename P> __global__ void gate_gradient(Swiglu op, SwigluGrad grad) {
+    const auto [token, column] = place_in<P>(op.width);
+    if (token >= op.tokens) return;
+    const int64_t at = 2 * token * op.width + column;
+    const P d = P::load(grad.d_out, token * op.width + column), value = P::load(op.in, at),
+            gate = P::load(op.in, at + op.width);
+    P d_value, d_gate;
+    unrolled_for (int i = 0; i < P::SIZE; i++) {
+        const float share = sigmoid(gate[i]);
+        d_value[i] = d[i] * gate[i] * share;
+        d_gate[i] = d[i] * value[i] * share * (1 + gate[i] * (1 - share));
+    }
+    d_value.store(grad.d_in, at);
+    d_gate.store(grad.d_in, at + op.width);
+}
+
+/* A token has as many pairs in q and k together as q has elements. */
+template <typename P> __global__ void turn_pairs(Rope op) {
+    const int64_t width = op.heads * op.head_size, half = op.head_size / 2;
+    const auto [token, pair] = place_in<P>(width);
+    if (token >= op.rows * op.length) return;
+    const int64_t at = 3 * token * width + pair / half * op.head_size + pair % half;
+    const int64_t turn = (op.first_position + token % op.length) * op.head_size + pair % half;
+    const auto cosine = P::Floats::load(op.turns, turn), sine = P::Floats::load(op.turns, turn + half);
+    const P a = P::load(op.qkv, at), b = P::load(op.qkv, at + half);
+    P low, high;
+    unrolled_for (int i = 0; i < P::SIZE; i++) {
+        const float signed_sine = op.back ? -sine[i] : sine[i];
+        low[i] = a[i] * cosine[i] - b[i] * signed_sine;
+        high[i] = b[i] * cosine[i] + a[i] * signed_sine;
+    }
+    low.store(op.qkv, at);
+    high.store(op.qkv, at + half);
+}
+
+} // namespace
+
+void gpu_drop(Device *device, const Drop *op) {
+    with_packs(device, op->width, [&](auto pack) {
+        launch<drop_some<decltype(pack)>>(gpu_of(device), "dropout", thread_each(op->tokens * op->width / pack.SIZE),
+                                          *op);
+    });
+}
+
+void gpu_swiglu(Device *device, const Swiglu *op) {
+    with_packs(device, op->width, [&](auto pack) {
+        launch<gate_values<decltype(pack)>>(gpu_of(device), "SwiGLU", thread_each(op->tokens * op->width / pack.SIZE),
+                                            *op);
+    });
+}
+
+void gpu_swiglu_backward(Device *device, const Swiglu *op, const SwigluGrad *grad) {
+    with_packs(device, op->width, [&](auto pack) {
+        launch<gate_gradient<decltype(pack)>>(gpu_of(device), "SwiGLU: d_in",
+                                              thread_each(op->tokens * op->width / pack.SIZE), *op, *grad);
+    });
+}
+
+void gpu_rope(Device *device, const Rope *op) {
+    const int64_t pairs = op->rows * op->length * op->heads * op->head_size;
+    with_packs(device, op->head_size / 2, [&](auto pack) {
+        launch<turn_pairs<decltype(pack)>>(gpu_of(device), "RoPE", thread_each(pairs / pack.SIZE), *op);
+    });
+}

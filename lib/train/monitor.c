@@ -1,0 +1,125 @@
+/* Watching a run: validation, tasks and samples. They only read the weights. */
+#include "train/run.h"
+
+#include "base/arith.h"
+#include "eval/generate.h"
+#include "eval/loss.h"
+#include "eval/task.h"
+#include "train/metrics.h"
+
+#include <math.h>
+#include <string.h>
+
+bool run_validate(Run *run, int64_t step, Error *err) {
+    const TrainOptions *options = &run->options;
+    const Mix mix = dataset_mix(&run->data, SPLIT_VAL);
+    LossScore score;
+    if (!loss_score(run->trainer.model, &mix,
+                    (LossWindows){options->seq_len, options->seq_len, options->val_tokens, run->bpe}, NULL, &score,
+                    err))
+        return false;
+    if (!score.targets) return true;
+    if (isfinite(score.mean)) run->trainer.state.val_loss = score.mean;
+    const double bits = score.mean / M_LN2 / score.bytes_per_target;
+    log_line("step %5lld  validation loss %.4f  perplexity %.2f  accuracy %.4f%s", (long long)step, score.mean,
+             exp(score.mean), score.accuracy, run->bpe ? path_of("  bits per byte %.4f", bits).text : "");
+
+    Json *line = metrics_line(step);
+    json_put_real(line, "val_loss", score.mean);
+    json_put_int(line, "val_tokens", score.targets);
+    json_put_real(line, "val_perplexity", exp(score.mean));
+    json_put_real(line, "val_accuracy", score.accuracy);
+    if (run->bpe) json_put_real(line, "val_bits_per_byte", bits);
+    if (mix.count > 1) {
+        Json *each = json_object_new_array();
+        for (int i = 0; i < mix.count; i++) json_object_array_add(each, json_new_real(score.means[i]));
+        json_put(line, "val_losses", each);
+    }
+    return metrics_write(&run->metrics, line, options->json, err);
+}
+
+/* The model as it now is, for those who take a MODEL. It owns nothing, and is not closed. */
+static ModelFile live_model(const Run *run) {
+    const Trainer *trainer = &run->trainer;
+    return (ModelFile){.path = path_of("%s", run->options.ckpt ? run->options.ckpt : ""),
+                       .config = trainer->model->config,
+                       .vocab = *dataset_vocab(&run->data),
+                       .scorer = trainer->scorer,
+                       .decoder = trainer->decoder};
+}
+
+/* Without a device, a task only reads its data. */
+static Json *run_task(const Run *run, const char *given, Device *device, Error *err) {
+    Path name = path_of("%s", given);
+    char *data = name.text;
+    const Task *task = task_find(strsep(&data, "="), NULL, err);
+    if (task == &LOSS_TASK && !data) return fail_usage(err, "loss needs its data: --eval loss=PATH"), NULL;
+    ModelFile file = live_model(run);
+    const TaskOptions options = {data, run->options.eval_limit, min64(run->options.eval_stride, file.config.context),
+                                 false};
+    return task ? task_run(task, &(TaskJob){&file, device, &options}, err) : NULL;
+}
+
+bool run_evaluate(Run *run, int64_t step, Error *err) {
+    for (int i = 0; i < run->options.evals.count; i++) {
+        Json *result = run_task(run, run->options.evals.items[i], run->device, err);
+        if (!result) return false;
+        json_object_object_del(result, "model");
+        log_line("step %5lld  %s", (long long)step, task_describe(result).text);
+        Json *line = metrics_line(step);
+        json_put(line, "eval", result);
+        if (!metrics_write(&run->metrics, line, run->options.json, err)) return false;
+    }
+    return true;
+}
+
+static bool keep(void *buffer, const char *text, size_t size, Error *err) {
+    return buffer_append(buffer, text, size, err);
+}
+
+static bool record_sample(Run *run, Generator *generator, const char *prompt, int64_t step, int64_t index, Error *err) {
+    Buffer text = {0};
+    bool ok = buffer_append(&text, "", 0, err) && generator_sample(generator, index, keep, &text, &(Sample){0}, err);
+    if (ok) {
+        Json *line = metrics_line(step), *sample = json_object_new_string_len(text.data, (int)text.size);
+        json_put_text(line, "prompt", prompt);
+        json_put(line, "sample", sample);
+        log_line("step %5lld  %s %s", (long long)step, json_line(json_get(line, "prompt", json_type_string)),
+                 json_line(sample));
+        ok = metrics_write(&run->metrics, line, run->options.json, err);
+    }
+    buffer_free(&text);
+    return ok;
+}
+
+/* The same random numbers at every step, so that only the model changes. */
+static bool sample_prompts(Run *run, int64_t step, int64_t samples, Error *err) {
+    const TrainOptions *options = &run->options;
+    ModelFile file = live_model(run);
+    bool ok = true;
+    for (int i = 0; ok && i < options->prompts.count; i++) {
+        const GenerateOptions generate = {options->prompts.items[i],
+                                          NULL,
+                                          options->sample_tokens,
+                                          {options->sample_temperature, options->sample_top_k, 1},
+                                          options->init_rules.seed};
+        Generator *generator = generator_new(&file, run->device, &generate, err);
+        ok = generator != NULL;
+        for (int64_t index = 0; ok && index < samples; index++)
+            ok = record_sample(run, generator, generate.prompt, step, index, err);
+        generator_free(generator);
+    }
+    return ok;
+}
+
+bool run_sample(Run *run, int64_t step, Error *err) { return sample_prompts(run, step, run->options.samples, err); }
+
+bool run_check_monitors(Run *run, Error *err) {
+    for (int i = 0; run->trainer.scorer && i < run->options.evals.count; i++) {
+        Json *result = run_task(run, run->options.evals.items[i], NULL, err);
+        if (!result) return fail_at(err, "--eval %s (which --eval-every 0 turns off): ", run->options.evals.items[i]);
+        json_free(result);
+    }
+    return !run->trainer.decoder || sample_prompts(run, 0, 0, err) ||
+           fail_at(err, "--prompt (which --sample-every 0 turns off): ");
+}

@@ -1,0 +1,53 @@
+#include "train/state.h"
+
+#include <math.h>
+
+enum { FIRST_SCALE = 1 << 11, MOST_SCALE = 1 << 30, CLEAN_STEPS_TO_DOUBLE = 1000 };
+
+/* A spike is measured against about the last 20 updates, and not before there have been 10. */
+enum { MEMORY_STEPS = 20, SETTLING_STEPS = 10 };
+
+#define FIELD(type, name) OPTION(RunState, type, name, #name, "", "", .max = 1e300)
+static const Option FIELDS[] = {
+    FIELD(COUNT, updates),      FIELD(COUNT, skipped_data), FIELD(COUNT, skips_in_row), FIELD(REAL, usual_loss),
+    FIELD(REAL, usual_norm),    FIELD(REAL, loss_scale),    FIELD(COUNT, clean_steps),  FIELD(REAL, val_loss),
+    FIELD(REAL, best_val_loss), FIELD(COUNT, best_step),    FIELD(COUNT, branch),       {0},
+};
+
+Json *state_json(const RunState *state) {
+    Json *json = json_object_new_object();
+    options_put(FIELDS, state, 0, json);
+    return json;
+}
+
+bool state_from_json(RunState *state, const Json *json, Error *err) {
+    return options_get(FIELDS, state, json, err) || fail_at(err, "its state may need a newer lmpipe: ");
+}
+
+void state_fit_precision(RunState *state, Precision precision) {
+    state->loss_scale = precision != PRECISION_FP16 ? 0 : state->loss_scale ? state->loss_scale : FIRST_SCALE;
+}
+
+static bool is_spike(const RunState *state, double value, double usual, double factor) {
+    return factor && state->updates >= SETTLING_STEPS && value > factor * usual;
+}
+
+const char *state_judge(RunState *state, const TrainOptions *options, double loss, double grad_norm) {
+    if (!isfinite(grad_norm) && state->loss_scale > 1) { /* how the scale finds its level, so no sign of trouble */
+        state->loss_scale /= 2, state->clean_steps = 0;
+        return "overflow";
+    }
+    const char *reason = !isfinite(loss) || !isfinite(grad_norm)                              ? "not finite"
+                         : is_spike(state, loss, state->usual_loss, options->loss_spike)      ? "loss spike"
+                         : is_spike(state, grad_norm, state->usual_norm, options->norm_spike) ? "gradient spike"
+                                                                                              : NULL;
+    state->skips_in_row = reason ? state->skips_in_row + 1 : 0;
+    if (reason) return reason;
+
+    const double share = 1 / fmin(MEMORY_STEPS, (double)++state->updates);
+    state->usual_loss += share * (loss - state->usual_loss);
+    state->usual_norm += share * (grad_norm - state->usual_norm);
+    if (state->loss_scale && ++state->clean_steps == CLEAN_STEPS_TO_DOUBLE)
+        state->loss_scale = fmin(MOST_SCALE, 2 * state->loss_scale), state->clean_steps = 0;
+    return NULL;
+}
