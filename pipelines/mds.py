@@ -18,7 +18,7 @@ from typing import Any
 
 
 def shard_bytes(folder: Path, shard: dict[str, Any]) -> bytes:
-    path = folder / shard["raw_data"]["basename"]
+    path: Path = folder / shard["raw_data"]["basename"]
     if path.exists() or not shard["zip_data"]:
         data = path.read_bytes()
     elif shard["compression"].startswith("zstd"):

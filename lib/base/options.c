@@ -10,7 +10,7 @@
 
 /* Levenshtein's distance; `known` is the name of an option, so it is short. */
 static int64_t edit_distance(const char *typed, const char *known) {
-    int64_t row[64], length = min64((int64_t)strlen(known), COUNT_OF(row) - 1);
+    int64_t row[64] = {0}, length = min64((int64_t)strlen(known), COUNT_OF(row) - 1);
     for (int64_t j = 0; j <= length; j++) row[j] = j;
     for (; *typed; typed++) {
         int64_t diagonal = row[0]++;

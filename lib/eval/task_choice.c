@@ -24,7 +24,7 @@ static Window window_of(const ChoiceRow *row, int64_t context) {
 }
 
 static int64_t longest_window(const ChoiceItem *item, int64_t context) {
-    int64_t longest = 0;
+    int64_t longest = 1;
     for (int64_t i = 0; i < item->count; i++) longest = max64(longest, window_of(&item->rows[i], context).count);
     return longest;
 }

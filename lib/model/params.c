@@ -116,7 +116,7 @@ void param_initial_values(const Param *param, const ModelConfig *config, const I
     };
     const Init init = KINDS[param->kind].init;
     if (init == ZEROS || init == ONES) {
-        for (int64_t i = 0; i < param->count; i++) values[i] = init == ONES;
+        for (int64_t i = 0; i < param->count; i++) values[i] = init == ONES ? 1.0F : 0;
         return;
     }
     const double by_depth = rules->mlp_by_depth && param->kind == CONTRACT_WEIGHT ? sqrt(layers) : 1;

@@ -86,9 +86,7 @@ def main(tools: str, gpt2: str, rounds: str = "5") -> None:
         ratios = [a / b for a, b in zip(times[slow], times[fast], strict=True)]
         return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
-    print(
-        f"Tokenizing {megabytes:.1f} MB: the median of {rounds} interleaved rounds, and how many times as fast our text is"
-    )
+    print(f"Tokenizing {megabytes:.1f} MB: the median of {rounds} interleaved rounds; ratios are to our plain text")
     for threads in THREADS:
         for name in "text", "JSON Lines", "gigatoken", "tiktoken":
             rate = megabytes / statistics.median(times[name, threads])

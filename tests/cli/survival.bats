@@ -8,7 +8,7 @@ steps_in() { find "$1" -maxdepth 1 -name "${2:-step}_*.bin" | sed 's/.*_//; s/\.
 
 @test "a run with dropout that is killed 100 times ends as an unbroken one" {
     make_data
-    run=(train -q --shards data "${SMALL[@]}" --steps 1500 --dropout 0.1 --micro-batch 4 --ckpt-every 3 --keep 2 --val-every 7 --val-tokens 32 --threads 1)
+    run=(train -q --shards data "${SMALL[@]}" --steps 3000 --dropout 0.1 --micro-batch 4 --ckpt-every 3 --keep 2 --val-every 7 --val-tokens 32 --threads 1)
     "${run[@]}" --ckpt whole
     RANDOM=1 killed=0
     calls=(write fsync rename)
@@ -23,7 +23,7 @@ steps_in() { find "$1" -maxdepth 1 -name "${2:-step}_*.bin" | sed 's/.*_//; s/\.
     same "$killed" 100
     (($(grep -c "resuming at" out/train.log) > 20))
     "${run[@]}" --ckpt out
-    cmp whole/step_1499.bin out/step_1499.bin
+    cmp whole/step_2999.bin out/step_2999.bin
     same "$(without_rates out)" "$(without_rates whole)"
 }
 

@@ -1,6 +1,6 @@
 """A tiny GPT-2 over bytes in plain Python: an oracle that needs no package.
 
-Usage: toy.py folder DIR [PREFIX] | loss FILE STRIDE | greedy PROMPT COUNT | choices FILE
+Usage: toy.py folder DIR [PREFIX [GAIN]] | loss FILE STRIDE | greedy PROMPT COUNT | choices FILE
 """
 
 import json
@@ -90,7 +90,8 @@ def encode(text):
     return [BYTES.index(byte) for byte in text.encode()]
 
 
-def folder(path, prefix=""):
+def folder(path, prefix="", gain="1"):
+    WEIGHTS["ln_f.weight"] = [float(gain) * value for value in WEIGHTS["ln_f.weight"]]
     header, data = {}, b""
     for name, values in WEIGHTS.items():
         offsets = [len(data), len(data) + 4 * len(values)]

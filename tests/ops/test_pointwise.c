@@ -77,8 +77,8 @@ static void dropouts_bits_have_the_rate_and_the_scale_and_are_independent(void *
             dropped += factor == 0, sum += factor;
             for (int j = 0; j < 4; j++) with_neighbour[j] += (factor == 0) != (others[j] == 0);
         }
-        assert_near(dropped / 1e6, rate, 5e-3 * sqrt(rate * (1 - rate)));
-        assert_near(sum / 1e6, 1, 5e-3 * sqrt(rate / (1 - rate)));
+        assert_near(dropped / 1e6, rate, 5e-3 * sqrtf(rate * (1 - rate)));
+        assert_near(sum / 1e6, 1, 5e-3 * sqrtf(rate / (1 - rate)));
         for (int j = 0; j < 4; j++) assert_near(with_neighbour[j] / 1e6, 2 * rate * (1 - rate), 2.5e-3);
     }
 }

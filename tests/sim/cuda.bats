@@ -78,7 +78,7 @@ operations() {
 
 @test "in fp16 an overflow halves the loss scale, which a checkpoint keeps" {
     make_data
-    toy folder model
+    toy folder model "" 1000
     run=(train -q --shards data --device cuda --precision fp16 --init model --seq-len 2 --batch-tokens 2 --steps 12 --lr 1e-4)
     "${run[@]}" --ckpt whole && "${run[@]}" --ckpt parts --stop-after 5 && "${run[@]}" --ckpt parts
     jq -es 'map(select(.lr)) | first.loss_scale == 2048 and any(.skipped == "overflow")

@@ -98,7 +98,8 @@ static void finish_losses(const void *context, int64_t begin, int64_t end) {
     }
     for (int64_t j = begin; j < end; j++) {
         float log_total = logf(total[j - begin]);
-        if (chunk->loss->hits) chunk->loss->hits[chunk->tokens[j]] = chunk->target_logits[j] == top[j - begin];
+        if (chunk->loss->hits)
+            chunk->loss->hits[chunk->tokens[j]] = chunk->target_logits[j] == top[j - begin] ? 1.0F : 0;
         chunk->log_sums[j] = top[j - begin] + log_total;
         chunk->loss->losses[chunk->tokens[j]] = top[j - begin] - chunk->target_logits[j] + log_total;
     }
