@@ -40,7 +40,7 @@ __global__ void sum_part(Terms terms, int64_t rows, int64_t columns, int64_t par
 template <int KINDS>
 __global__ void add_parts(float *first, float *second, const float *parts, int64_t count, int64_t columns) {
     const int64_t at = thread_item();
-    if (at >= (second ? KINDS : 1) * columns) return;
+    if (at >= (second ? 2 : 1) * columns) return;
     float total = 0;
 #pragma unroll 16
     for (int64_t part = 0; part < count; part++) total += parts[part * KINDS * columns + at];
