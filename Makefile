@@ -1,9 +1,10 @@
-# make                  build the tools into build/bin, and the CUDA module if there is an nvcc
+# make                  build the tools into build/bin, with modules for CUDA and MPI if there is an nvcc and an mpicc
 # make demo             from text to samples in a few minutes; CORPUS=file for your own text
 # make test             every test that needs no GPU or download
+# make test-network     ranks on two hosts, in network namespaces; it needs root
 # make lint             formatting, static analysis, and the man pages' syntax
 # make check-reference  comparisons with PyTorch, transformers and tiktoken
-# make bench            tokenizing and training speed beside the peers
+# make bench            speed beside the peers, and of two ranks beside one
 # make sim              the CUDA module built to run on the CPU, for tests
 # make gpu-check        everything that needs a real GPU
 # make gpu-kit          the same, packed for a machine without packages or network
@@ -42,7 +43,7 @@ LIBRARY_OBJECTS := $(call objects,$(wildcard lib/*/*.c kernels/cpu/*.c)) \
 .DELETE_ON_ERROR:
 
 all: programs cuda
-programs: $(TOOLS) $(MANUAL)
+programs: $(TOOLS) $(MANUAL) mpi
 
 demo:
 	@pipelines/setup.sh build $(if $(CORPUS),,demo)
@@ -93,6 +94,7 @@ $(BUILD)/dependencies-found:
 	@echo "building for the CPU ($(ISAS)) in $(BUILD)"
 	@touch $@
 
+include kernels/cpu/mpi/mpi.mk
 include kernels/cuda/cuda.mk
 include tests/tests.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -150,9 +150,11 @@ typedef struct {
     float *hits; /* (N): 1 where no logit is above the target's and the weight is not 0, and otherwise 0; or NULL */
 } HeadLoss;
 
-/* A stretch of the flat parameter arrays with its own decay. */
+/* A stretch of parameters with its own decay. */
 typedef struct {
-    int64_t offset, count;
+    float *weights, *gradients, *first_moment, *second_moment;
+    void *working; /* gets the new weights as reals; may be `weights` where reals are floats */
+    int64_t count;
     float weight_decay;
 } AdamSpan;
 
@@ -160,14 +162,32 @@ typedef struct {
    `clip_value`; any of the three may be 0 for none. The gradients are zero afterwards.
    If the norm is not finite, nothing else changes. */
 typedef struct {
-    float *weights, *gradients, *first_moment, *second_moment;
-    void *working;              /* gets the new weights as reals; may be `weights` where reals are floats */
-    const double *grad_squares; /* from sum_squares: it stays on the device, so the host need not wait for it */
+    const double *grad_squares; /* the squared norm of the whole gradient, which may be more than the spans' */
     const AdamSpan *spans;      /* a host pointer */
     int64_t span_count;
     int64_t update; /* counted from 1, for the bias correction */
     double lr, beta1, beta2, epsilon, clip, clip_value, loss_scale;
 } AdamW;
+
+enum { EVERY_RANK = -1, TEAM_ID_BYTES = 128 };
+
+/* The processes that work together, each with a device of the same kind. */
+typedef struct {
+    int rank, count;
+    char id[TEAM_ID_BYTES];
+    bool (*given_up)(void); /* true once the others are no longer to be waited for */
+} Team;
+
+typedef enum { SUM_FLOATS, SUM_DOUBLES, COPY_BYTES } TransferKind;
+
+/* One collective, in place. A sum over the ranks ends up at `root`, which may be EVERY_RANK, and leaves anything at the
+   others. A copy goes from `root` to the others. */
+typedef struct {
+    TransferKind kind;
+    int root;
+    void *data;
+    int64_t bytes;
+} Transfer;
 
 /* The largest sizes that the operations will be given. */
 typedef struct {
@@ -213,6 +233,18 @@ typedef struct {
 
     void (*sum_squares)(Device *, double *sum, const float *values, int64_t count);
     void (*adamw)(Device *, const AdamW *);
+
+    /* Rank 0 makes the team's id, the caller takes it to the other ranks, and then all join. */
+    bool (*name_team)(Device *, Team *, Error *err);
+    bool (*join)(Device *, const Team *, Error *err);
+
+    /* Every rank makes the same exchanges in the same order, but for the addresses. An exchange follows all earlier
+       calls, and then runs beside later ones, `wait` too, until `settle` makes those follow it. */
+    void (*exchange)(Device *, const Transfer *, int64_t count);
+    void (*settle)(Device *, bool but_the_newest);
+
+    /* `together`: all ranks leave now, and have settled and waited. Otherwise unfinished exchanges are dropped. */
+    void (*leave)(Device *, bool together);
 } DeviceOps;
 
 struct Device {
@@ -234,13 +266,17 @@ typedef struct {
     Precision precision;
     void (*warn)(const char *format, ...)
         PRINTF_LIKE(1); /* tells the user something, for as long as the device is open */
+    int index;          /* which of this machine's GPUs, if it shows several */
 } DeviceRequest;
 
 /* A back end that is loaded with dlopen exports one DeviceModule under this name. */
 #define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
-enum { DEVICE_MODULE_VERSION = 3 }; /* rises with every change to this file */
+enum { DEVICE_MODULE_VERSION = 4 }; /* rises with every change to this file */
 
 typedef struct {
     int version;
     Device *(*open)(const DeviceRequest *, Error *err);
+
+    /* How many devices could form a team here. If that is fewer than are visible, `why` says why. */
+    int (*count)(Error *why);
 } DeviceModule;

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: setup.sh [--check] GROUP...
-# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, prose, lint or python. It does
-# so as root or through sudo, and otherwise, or with --check, names them and fails.
+# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, network, prose, lint or python.
+# It does so as root or through sudo, and otherwise, or with --check, names them and fails.
 set -eu
 
 missing=
@@ -37,6 +37,9 @@ for group; do
         links libcmocka-dev setjmp.h -lcmocka
         program g++ "${CXX:-g++}"
         program bats bats
+        program libopenmpi-dev mpicc
+        program openmpi-bin mpirun
+        program procps pgrep
         program jq jq
         program zstd zstd
         program xz-utils xz
@@ -46,6 +49,7 @@ for group; do
         program python3 python3
         program bsdutils script
         ;;
+    network) program iproute2 ip ;;
     prose)
         file dict-gcide /usr/share/dictd/gcide.dict.dz
         file dict-foldoc /usr/share/dictd/foldoc.dict.dz

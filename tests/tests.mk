@@ -14,7 +14,7 @@ SHELL_FILES = .ci/run $(shell find lib pipelines tests -name '*.sh' -o -name '*.
 
 include tests/sim/sim.mk
 
-.PHONY: test run-tests run-cuda-tests gpu-check gpu-kit lint format check-reference bench
+.PHONY: test test-network run-tests run-cuda-tests gpu-check gpu-kit lint format check-reference bench
 
 test:
 	@pipelines/setup.sh build test
@@ -23,10 +23,15 @@ test:
 	@echo "Again, under AddressSanitizer and UndefinedBehaviorSanitizer"
 	@$(MAKE) $(JOBS) run-tests BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)"
 
+test-network:
+	@pipelines/setup.sh build test network
+	@$(MAKE) $(JOBS) programs
+	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/network
+
 # A sanitizer's report must not pass for a tool's own status 1.
 run-tests: export ASAN_OPTIONS = exitcode=99
 run-tests: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
-run-tests: $(TOOLS) $(BUILD)/tests/faults.so $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
+run-tests: $(TOOLS) mpi $(BUILD)/tests/faults.so $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
 	@set -e; for test in $(UNIT_TESTS); do $$test; done
 	$(OPS_DRIVER)
 	$(OPS_DRIVER) $(WIDE_MODULE)
@@ -75,7 +80,7 @@ lint:
 	clang-format --dry-run --Werror $(C_FILES)
 	@echo clang-tidy
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | \
-	    xargs -P $(shell nproc) -I{} clang-tidy --quiet {} -- $(LANGUAGE) -fno-caret-diagnostics -DISA=portable $(ISA_portable)
+	    xargs -P $(shell nproc) -I{} clang-tidy --quiet {} -- $(LANGUAGE) -isystem $(MPI_INCLUDE) -fno-caret-diagnostics -DISA=portable $(ISA_portable)
 ifneq ($(CUDA_INCLUDE),)
 	@printf '%s\n' $(CUDA_SOURCES) tests/sim/*.cpp | \
 	    xargs -P $(shell nproc) -I{} clang-tidy --quiet --config-file=tests/sim/clang-tidy.yaml {} -- $(SIM_LANGUAGE) -fno-caret-diagnostics
@@ -97,8 +102,9 @@ check-reference:
 	    tests/venv.sh reference pytest -p no:cacheprovider -v -rP --show-capture=stdout tests/reference
 
 bench:
-	@pipelines/setup.sh build prose python
+	@pipelines/setup.sh build test prose python
 	@$(MAKE) $(JOBS) programs
 	@pipelines/fetch.sh gpt2
 	tests/venv.sh reference python tests/bench/tokenizing.py $(BUILD)/bin "$(FETCHED)/gpt2"
 	tests/venv.sh reference python tests/bench/training.py $(BUILD)/bin
+	tests/venv.sh reference python tests/bench/ranks.py $(BUILD)/bin

@@ -12,6 +12,7 @@ typedef struct {
     const char *method;
     TaskOptions task;
     DeviceOptions device;
+    RankOptions ranks;
     bool json, quiet;
 } Options;
 
@@ -25,6 +26,7 @@ static const Option OPTIONS[] = {
            .min = 1),
     OPTION(Options, FLAG, task.per_item, "per-item", NULL, "hellaswag: first print a JSON line for each item"),
     OPTIONS_DEVICE(Options),
+    OPTIONS_RANKS(Options),
     OPTION(Options, FLAG, json, "json", NULL, "print an object for each task and model"),
     OPTION_QUIET(Options),
     {0},
@@ -49,15 +51,16 @@ static bool find_tasks(const Options *opt, TaskList *tasks, Error *err) {
     return tasks->count || fail_usage(err, "name a task with --task");
 }
 
-static bool evaluate(const Options *opt, const TaskList *tasks, const char *model, Device *device, Error *err) {
-    TaskJob job = {model_file_open(model, err), device, &opt->task};
-    bool ok = job.file != NULL;
+static bool evaluate(const Options *opt, const TaskList *tasks, const char *model, Ranks *ranks, Error *err) {
+    TaskJob job = {model_file_open(model, err), ranks, &opt->task};
+    bool ok = ranks_agree(ranks, job.file != NULL, err);
     for (int i = 0; ok && i < tasks->count; i++) {
         Json *result = task_run(tasks->items[i], &job, err);
         ok = result != NULL;
         progress_clear();
-        if (ok && !opt->json) printf("%s  %s\n", job.file->path.text, task_describe(result).text), fflush(stdout);
-        (ok && opt->json ? json_print : json_free)(result);
+        if (ok && !ranks->rank && !opt->json)
+            printf("%s  %s\n", job.file->path.text, task_describe(result).text), fflush(stdout);
+        (ok && !ranks->rank && opt->json ? json_print : json_free)(result);
     }
     model_file_close(job.file);
     return ok;
@@ -68,10 +71,14 @@ static bool run(const void *options, Invocation *call, Error *err) {
     TaskList tasks = {0};
     if (!find_tasks(opt, &tasks, err)) return false;
     if (!call->count) return fail_usage(err, "name a MODEL: a checkpoint, a run folder or a Hugging Face folder");
-    Device *device = device_open(&opt->device, NULL, err);
-    bool ok = device != NULL;
-    for (int i = 0; ok && i < call->count; i++) ok = evaluate(opt, &tasks, call->words[i], device, err);
-    device_close(device);
+    Ranks ranks;
+    const char *data = opt->task.data;
+    bool ok = ranks_start(
+        &ranks, &(RankRequest){&opt->ranks, &opt->device, ".", .pipe = data && path_is_pipe(data) ? data : NULL}, err);
+    for (int i = 0; ok && ranks.device && i < call->count; i++) ok = evaluate(opt, &tasks, call->words[i], &ranks, err);
+    ok = ranks_leave(&ranks, ok, err);
+    call->status = ranks.status;
+    ranks_finish(&ranks);
     return ok;
 }
 

@@ -7,9 +7,7 @@ static bool run(const void *options, Invocation *call, Error *err) {
         return fail_usage(err,
                           "unexpected '%s'; each folder of data follows its own --shards, and the run folder --ckpt",
                           call->words[0]);
-    bool paused = false, ok = train(call->given, &paused, err);
-    if (paused) call->status = EXIT_PAUSED;
-    return ok;
+    return train(call->given, &call->status, err);
 }
 
 int main(int argc, char **argv) {
@@ -19,9 +17,9 @@ int main(int argc, char **argv) {
         .summary = "Train a GPT-style model, or resume the run in the --ckpt folder.",
         .examples = "  train --shards data/ --ckpt out/\n"
                     "  train --shards web/:3 --shards books/:1 --ckpt out/\n"
-                    "  train --shards data/ --preset gpt2 --dry-run\n"
+                    "  train --shards data/ --preset gpt2 --gpus 8 --zero 1 --dry-run\n"
                     "  train --shards data/ --ckpt tuned/ --init out/ --epochs 2\n",
-        .see_also = "shard(1), evaluate(1), sample(1), lmpipe-config(5)",
+        .see_also = "shard(1), evaluate(1), sample(1), lmpipe-config(5), lmpipe-ranks(7)",
         .options = TRAIN_OPTIONS,
         .run = run,
     };

@@ -57,10 +57,25 @@ void cpu_release(Device *device, void *memory, size_t bytes) { pages_free(memory
 
 void cpu_copy(Device *device, void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 
-bool cpu_wait(Device *device, Error *err) { return true; }
+bool cpu_wait(Device *device, Error *err) {
+    const CpuDevice *cpu = (CpuDevice *)device;
+    return !cpu->failed || (*err = cpu->failure, false);
+}
 
 void cpu_zero(Device *device, void *memory, size_t bytes) { memset(memory, 0, bytes); }
 
 void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t count) {
     if (reals != floats) memcpy(reals, floats, (size_t)count * sizeof *floats);
 }
+
+bool cpu_name_team(Device *device, Team *team, Error *err) { return true; }
+
+bool cpu_join(Device *device, const Team *team, Error *err) { return (((CpuDevice *)device)->mpi = mpi_load(err)); }
+
+void cpu_exchange(Device *device, const Transfer *transfers, int64_t count) {
+    CpuDevice *cpu = (CpuDevice *)device;
+    for (int64_t i = 0; !cpu->failed && i < count; i++) cpu->failed = !cpu->mpi->transfer(&transfers[i], &cpu->failure);
+}
+
+void cpu_settle(Device *device, bool but_the_newest) {}
+void cpu_leave(Device *device, bool together) {}

@@ -1,12 +1,15 @@
-/* The part of the CPU back end that is the same for every instruction set: threads and memory. */
+/* The part of the CPU back end that is the same for every instruction set: threads, memory and ranks. */
 #pragma once
 
 #include "base/pool.h"
-#include "kernels/ops.h"
+#include "kernels/cpu/mpi.h"
 
 typedef struct {
     Device device;
     Pool *pool;
+    const MpiModule *mpi; /* once it has joined a team */
+    bool failed;
+    Error failure;
 } CpuDevice;
 
 int cpu_threads(const Device *device);
@@ -25,3 +28,10 @@ void cpu_copy(Device *device, void *to, const void *from, size_t bytes);
 bool cpu_wait(Device *device, Error *err);
 void cpu_zero(Device *device, void *memory, size_t bytes);
 void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t count);
+
+/* The team is all of MPI's ranks; the caller starts and finishes MPI. An exchange is over when it returns. */
+bool cpu_name_team(Device *device, Team *team, Error *err);
+bool cpu_join(Device *device, const Team *team, Error *err);
+void cpu_exchange(Device *device, const Transfer *transfers, int64_t count);
+void cpu_settle(Device *device, bool but_the_newest);
+void cpu_leave(Device *device, bool together);

@@ -39,7 +39,8 @@ __global__ void add_square_parts(double *total, const double *parts, int count) 
 
 /* A span, and the first of the blocks that update it. */
 struct Stretch {
-    int64_t first_block, begin, end;
+    AdamSpan span;
+    int64_t first_block;
     float shrink;
 };
 
@@ -48,20 +49,22 @@ struct Rates {
     float step, unbias; /* factors on the update and on sqrt(second moment) */
 };
 
-template <typename Real> __global__ void update(AdamW op, Rates rates, const Stretch *stretches, int count) {
+template <typename Real>
+__global__ void update(const double *grad_squares, Rates rates, const Stretch *stretches, int count) {
     int index = 0;
     for (int step = SPANS_AT_ONCE / 2; step; step /= 2) {
         if (index + step < count && stretches[index + step].first_block <= blockIdx.x) index += step;
     }
     const Stretch own = stretches[index];
-    const float norm = sqrtf((float)*op.grad_squares) * rates.unscale,
+    const AdamSpan &op = own.span;
+    const float norm = sqrtf((float)*grad_squares) * rates.unscale,
                 clip = rates.unscale * (rates.clip > 0 ? fminf(1, rates.clip / (norm + 1e-6F)) : 1);
-    visit_floats(own.begin + (thread_item() - own.first_block * BLOCK) * WIDE, own.end, [&](auto zeros, int64_t at) {
+    visit_floats((thread_item() - own.first_block * BLOCK) * WIDE, op.count, [&](auto zeros, int64_t at) {
         using P = decltype(zeros);
         const P gradient = P::load(op.gradients, at);
         P w = P::load(op.weights, at), m = P::load(op.first_moment, at), v = P::load(op.second_moment, at);
         zeros.store(op.gradients, at);
-        if (!isfinite(*op.grad_squares)) return;
+        if (!isfinite(*grad_squares)) return;
         unrolled_for (int i = 0; i < P::SIZE; i++) {
             const float g = fminf(fmaxf(gradient[i] * clip, -rates.limit), rates.limit);
             m[i] = m[i] * rates.beta1 + g * rates.rest1;
@@ -110,12 +113,12 @@ void gpu_adamw(Device *device, const AdamW *op) {
         int64_t blocks = 0;
         for (int i = 0; i < count; i++) {
             const AdamSpan &span = op->spans[first + i];
-            stretches[i] = {blocks, span.offset, span.offset + span.count, (float)(1 - op->lr * span.weight_decay)};
+            stretches[i] = {span, blocks, (float)(1 - op->lr * span.weight_decay)};
             blocks += ceil_div(span.count, int64_t{BLOCK} * WIDE);
         }
         gpu_upload(device, device->workspace, stretches, count * sizeof(Stretch));
         with_reals(device, [&](auto real) {
-            launch<update<decltype(real)>>(gpu_of(device), "AdamW", {blocks}, *op, rates,
+            launch<update<decltype(real)>>(gpu_of(device), "AdamW", {blocks}, op->grad_squares, rates,
                                            static_cast<Stretch *>(device->workspace), count);
         });
     }

@@ -44,14 +44,14 @@ bool explain_no_code(cudaError_t status, const char *name, int capability, Error
 
 /* Dense FLOPs per multiprocessor and clock, with float sums, as NVIDIA's data sheets imply. Hopper's sheets assume a
    clock below the highest that the card reports. */
-double peak_flops(const cudaDeviceProp &card, Precision precision) {
+double peak_flops(const cudaDeviceProp &card, int index, Precision precision) {
     static const struct {
         int capability;
         double fp32, half, tensor_clock;
     } RATES[] = {{70, 128, 1024, 1}, {75, 128, 1024, 1},         {80, 128, 2048, 1},  {86, 256, 1024, 1},
                  {89, 256, 1024, 1}, {90, 256, 4096, 12.0 / 13}, {100, 256, 8192, 1}, {120, 256, 1024, 1}};
     int kilohertz = 0;
-    cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, 0);
+    cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, index);
     for (const auto &rate : RATES) {
         if (rate.capability != 10 * card.major + card.minor) continue;
         const double half = rate.half * rate.tensor_clock / (strstr(card.name, "GeForce") ? 2 : 1);
@@ -65,13 +65,19 @@ double peak_flops(const cudaDeviceProp &card, Precision precision) {
 
 } // namespace
 
-bool card_open(Gpu *gpu, Precision wanted) {
+bool card_open(Gpu *gpu, const DeviceRequest *request) {
+    const Precision wanted = request->precision;
     Error *err = &gpu->failure;
     int count;
     cudaDeviceProp card;
     cudaFuncAttributes code;
     cudaError_t status = cudaGetDeviceCount(&count);
-    if (status == cudaSuccess) status = cudaGetDeviceProperties(&card, 0);
+    if (status != cudaSuccess) return explain_absence(status, err);
+    const int index = count > 1 ? request->index : 0; /* a launcher may show each rank only its own */
+    if (index >= count)
+        return fail(err, "this machine has more ranks than its %d visible GPUs; start one for each", count);
+    status = cudaSetDevice(index);
+    if (status == cudaSuccess) status = cudaGetDeviceProperties(&card, index);
     if (status != cudaSuccess) return explain_absence(status, err);
     gpu->capability = 10 * card.major + card.minor;
     status = cudaFuncGetAttributes(&code, (const void *)probe);
@@ -86,7 +92,7 @@ bool card_open(Gpu *gpu, Precision wanted) {
                     precision.text, card.name, code.ptxVersion);
     }
     gpu->real_size = gpu->precision >= PRECISION_BF16 ? 2 : sizeof(float);
-    gpu->peak_flops = peak_flops(card, gpu->precision);
+    gpu->peak_flops = peak_flops(card, index, gpu->precision);
     snprintf(gpu->description, sizeof gpu->description, "%.100s (sm_%d, %.4s)", card.name, gpu->capability,
              precision.text);
     return true;

@@ -19,6 +19,7 @@ cuda:
 	@echo "leaving out the CUDA module: $(CUDA_MISSING)"
 else
 cuda: $(CUDA_MODULE)
+	@$(NVCC) -x cu -M -include nccl.h /dev/null >/dev/null 2>&1 || echo "leaving out NCCL, which several GPUs need: nccl.h was not found"
 
 CUDA_ARCH ?= $(foreach arch,70 75 80 86 89 90 100 120,$(if $(filter compute_$(arch),$(CUDA_KNOWN)),$(arch)))
 CUDA_KNOWN := $(shell $(NVCC) --list-gpu-arch)
@@ -41,7 +42,7 @@ $(BUILD)/obj/cuda/%.o: kernels/cuda/% kernels/cuda/cuda.mk $(CUDA_STAMP)
 	@mkdir -p $(@D)
 	@$(NVCC) $(CUDA_FLAGS) -MMD -MP -c -o $@ $<
 
-# The runtime is linked in. cuBLASLt is looked for at run time: on LD_LIBRARY_PATH, in this toolkit, then in the system.
+# The runtime is linked in. cuBLASLt and NCCL are looked for at run time: on LD_LIBRARY_PATH, in this toolkit, then in the system.
 $(CUDA_MODULE): $(patsubst kernels/cuda/%,$(BUILD)/obj/cuda/%.o,$(CUDA_SOURCES)) $(LIBRARY)
 	@mkdir -p $(@D)
 	@echo "link $@"

@@ -1,7 +1,7 @@
 /* The CUDA back end: its state, and its side of ops.h.
 
-   All work goes to one stream. The first failure is kept, later calls do nothing, and `wait` reports it. No sum uses
-   atomics, and no order of summation in our kernels depends on the card. */
+   All work but the exchanges between ranks goes to one stream. The first failure is kept, later calls do nothing, and
+   `wait` reports it. No sum uses atomics, and no order of summation in our kernels depends on the card. */
 #pragma once
 
 #include <cuda_runtime.h>
@@ -19,6 +19,7 @@ enum FastPath { FLASH_ATTENTION, DECODE_ATTENTION, EPILOGUES, FAST_PATHS };
 struct Staging;
 struct Matmuls;
 struct Profile;
+struct Collectives;
 
 struct Gpu : Device {
     cudaStream_t stream;
@@ -33,7 +34,8 @@ struct Gpu : Device {
     /* A shared_ptr can hold a type that only one file knows. */
     std::shared_ptr<Staging> staging;
     std::shared_ptr<Matmuls> matmuls;
-    std::shared_ptr<Profile> profile; /* if LMPIPE_CUDA_PROFILE is set */
+    std::shared_ptr<Profile> profile;         /* if LMPIPE_CUDA_PROFILE is set */
+    std::shared_ptr<Collectives> collectives; /* once it has joined a team */
 };
 
 inline Gpu *gpu_of(Device *device) { return static_cast<Gpu *>(device); }
@@ -45,12 +47,24 @@ bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing);
 /* The steps of opening. One that returns false has put the reason in gpu->failure. */
 
 /* card.cu: finds the GPU, and fills in what the Device says of it. */
-bool card_open(Gpu *gpu, Precision wanted);
+bool card_open(Gpu *gpu, const DeviceRequest *request);
 
 /* self_test.cpp: turns off, aloud, each fast path that disagrees with the simple one. */
 bool self_test(Gpu *gpu);
 
+/* collectives.cpp */
+bool collectives_load(Error *err);
+bool gpu_name_team(Device *, Team *, Error *err);
+bool gpu_join(Device *, const Team *, Error *err);
+void gpu_exchange(Device *, const Transfer *, int64_t count);
+void gpu_settle(Device *, bool but_the_newest);
+void gpu_leave(Device *, bool together);
+
+/* Waits for the stream, in the way that is safe with a team or without. */
+bool gpu_synchronise(Gpu *gpu);
+
 /* memory.cpp */
+bool gpu_measure_memory(Gpu *gpu);
 bool staging_open(Gpu *gpu);
 void *gpu_reserve(Device *, size_t bytes, Error *err);
 void gpu_release(Device *, void *memory, size_t bytes);

@@ -34,7 +34,7 @@ bool staging_open(Gpu *gpu) {
 }
 
 static bool drain(Gpu *gpu) {
-    if (!gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "a kernel or copy")) return false;
+    if (!gpu_synchronise(gpu)) return false;
     Staging &staging = *gpu->staging;
     for (const Staging::Download &download : staging.downloads) memcpy(download.host, download.pinned, download.bytes);
     staging.downloads.clear();
@@ -97,6 +97,14 @@ void *gpu_reserve(Device *device, size_t bytes, Error *err) {
 
 void gpu_release(Device *device, void *memory, size_t bytes) {
     Gpu *gpu = gpu_of(device);
-    gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "a kernel or copy");
+    gpu_synchronise(gpu);
     gpu_check(gpu, cudaFree(memory), "freeing memory");
+}
+
+/* Some memory is left over, since the driver loads each kernel, cuBLASLt's too, at its first launch. */
+bool gpu_measure_memory(Gpu *gpu) {
+    size_t free, total;
+    if (!gpu_check(gpu, cudaMemGetInfo(&free, &total), "measuring memory")) return false;
+    gpu->memory_bytes = (int64_t)free - min64((int64_t)free / 8, 1 << 30);
+    return true;
 }

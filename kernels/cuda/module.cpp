@@ -24,6 +24,7 @@ size_t workspace_bytes(const Device *device, const Extent *extent) {
 
 void close_gpu(Device *device) {
     Gpu *gpu = gpu_of(device);
+    gpu_leave(gpu, false);
     profile_report(gpu);
     if (gpu->stream) {
         cudaStreamSynchronize(gpu->stream);
@@ -57,33 +58,39 @@ const DeviceOps OPS = {close_gpu,
                        gpu_head_loss,
                        gpu_head_logits,
                        gpu_sum_squares,
-                       gpu_adamw};
-
-/* Some memory is left over, since the driver loads each kernel, cuBLASLt's too, at its first launch. */
-bool measure_memory(Gpu *gpu) {
-    size_t free, total;
-    if (!gpu_check(gpu, cudaMemGetInfo(&free, &total), "measuring memory")) return false;
-    gpu->memory_bytes = (int64_t)free - min64((int64_t)free / 8, 1 << 30);
-    return true;
-}
+                       gpu_adamw,
+                       gpu_name_team,
+                       gpu_join,
+                       gpu_exchange,
+                       gpu_settle,
+                       gpu_leave};
 
 Device *open_gpu(const DeviceRequest *request, Error *err) {
     Gpu *gpu = new Gpu();
     gpu->ops = &OPS;
     gpu->warn = request->warn;
     gpu->pass_tokens = 16384;
-    bool ok = card_open(gpu, request->precision);
+    bool ok = card_open(gpu, request);
     std::fill_n(gpu->fast, FAST_PATHS, !getenv("LMPIPE_CUDA_SIMPLE"));
     gpu->fast[FLASH_ATTENTION] &= gpu->real_size == 2 && gpu->has_tensor_code;
     ok = ok && gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking), "starting") &&
-         staging_open(gpu) && matmuls_open(gpu) && self_test(gpu) && measure_memory(gpu);
+         staging_open(gpu) && matmuls_open(gpu) && self_test(gpu) && gpu_measure_memory(gpu);
     if (ok) return profile_start(gpu), gpu;
     *err = gpu->failure;
     close_gpu(gpu);
     return nullptr;
 }
 
+int count_gpus(Error *why) {
+    Gpu gpu = {};
+    const DeviceRequest first = {};
+    int count = 0;
+    if (!card_open(&gpu, &first)) return *why = gpu.failure, 0;
+    cudaGetDeviceCount(&count);
+    return count > 1 && !collectives_load(why) ? 1 : count;
+}
+
 } // namespace
 
 extern "C" __attribute__((visibility("default")))
-const DeviceModule lmpipe_device_module = {DEVICE_MODULE_VERSION, open_gpu};
+const DeviceModule lmpipe_device_module = {DEVICE_MODULE_VERSION, open_gpu, count_gpus};

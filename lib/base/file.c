@@ -36,6 +36,11 @@ Path path_beside_program(const char *relative) {
 
 bool path_exists(const char *path) { return access(path, F_OK) == 0; }
 
+bool path_is_pipe(const char *path) {
+    struct stat status;
+    return strcmp(path, "-") == 0 || (stat(path, &status) == 0 && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode));
+}
+
 bool path_is_folder(const char *path) {
     struct stat status;
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);

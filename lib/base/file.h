@@ -21,6 +21,9 @@ Path path_beside_program(const char *relative);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 
+/* Whether an input, where "-" is standard input, can be read only once. */
+bool path_is_pipe(const char *path);
+
 typedef struct {
     int fd; /* -1 when closed */
     Path name;

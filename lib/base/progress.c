@@ -3,18 +3,23 @@
 #include "base/label.h"
 
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <time.h>
 #include <unistd.h>
 
 static const char *program_name = "lmpipe";
-static bool silenced, bar_visible;
+static bool silenced, muted;
+static atomic_bool bar_visible;
 
 void messages_configure(const char *program, bool quiet) {
-    program_name = program;
+    if (program) program_name = program;
     silenced = quiet;
 }
+
+void messages_mute(bool mute) { muted = mute; }
+bool messages_muted(void) { return muted; }
 
 static FILE *record;
 void messages_record(FILE *log) { record = log; }
@@ -37,11 +42,18 @@ static void say(bool shown, bool named, const char *format, va_list args) {
 void note(const char *format, ...) {
     va_list args;
     va_start(args, format);
-    say(!silenced, true, format, args);
+    say(!silenced && !muted, true, format, args);
     va_end(args);
 }
 
 void warning(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    say(!muted, true, format, args);
+    va_end(args);
+}
+
+void alert(const char *format, ...) {
     va_list args;
     va_start(args, format);
     say(true, true, format, args);
@@ -51,7 +63,7 @@ void warning(const char *format, ...) {
 void log_line(const char *format, ...) {
     va_list args;
     va_start(args, format);
-    say(!silenced, false, format, args);
+    say(!silenced && !muted, false, format, args);
     va_end(args);
 }
 
@@ -86,7 +98,7 @@ static void draw(double fraction, const char *status, const char *estimate) {
 
 void progress_update(Progress *progress, double fraction, const char *format, ...) {
     double now = clock_seconds(), waited = now - progress->shown;
-    if (silenced || waited < 0.2) return;
+    if (silenced || muted || waited < 0.2) return;
     bool live = isatty(STDERR_FILENO);
     if (!live && (!progress->line_seconds || waited < progress->line_seconds)) return;
     progress->shown = now;

@@ -5,8 +5,12 @@
 
 #include <stdio.h>
 
-/* Sets the name that starts each message, and whether notes and progress are silenced. */
+/* Sets the name that starts each message, unless it is NULL, and whether notes and progress are silenced. */
 void messages_configure(const char *program, bool quiet);
+
+/* For all ranks but the first: it hides warnings too. */
+void messages_mute(bool mute);
+bool messages_muted(void);
 
 /* From now on every message, silenced or not, is also written there; NULL ends that. */
 void messages_record(FILE *log);
@@ -15,6 +19,9 @@ void note(const char *format, ...) PRINTF_LIKE(1);
 
 /* A note that -q does not silence. */
 void warning(const char *format, ...) PRINTF_LIKE(1);
+
+/* A warning that nothing hides, and that another thread may give. */
+void alert(const char *format, ...) PRINTF_LIKE(1);
 
 /* A line of a running log: a note without the program's name. */
 void log_line(const char *format, ...) PRINTF_LIKE(1);

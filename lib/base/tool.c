@@ -63,6 +63,6 @@ int tool_main(const Tool *tool, void *options, int argc, char **argv) {
     progress_clear();
     if (ok) return status;
     warning("%s", err.message);
-    if (err.kind == ERROR_USAGE) fprintf(stderr, "Try '%s --help'.\n", tool->name);
+    if (err.kind == ERROR_USAGE && !messages_muted()) fprintf(stderr, "Try '%s --help'.\n", tool->name);
     return err.kind == ERROR_USAGE ? EXIT_USAGE : EXIT_FAILURE;
 }

@@ -23,18 +23,8 @@ ModelFile *model_file_open(const char *path, Error *err) {
            NULL;
 }
 
-typedef struct {
-    ModelFile *file;
-    const char *state;
-} Source;
-
-static bool read_tensor(void *context, const Param *param, float *values, Error *err) {
-    const Source *source = context;
-    return source->file->read(source->file, source->state, param, values, err);
-}
-
-bool model_file_load(ModelFile *file, const char *state, Model *model, float *array, Error *err) {
-    return model_fill(model, array, read_tensor, &(Source){file, state}, err);
+bool model_file_weights(void *file, const Param *param, float *values, Error *err) {
+    return ((ModelFile *)file)->read(file, NULL, param, values, err);
 }
 
 bool model_file_accepts(const ModelFile *file, const Vocab *vocab, const char *data, Error *err) {
@@ -66,7 +56,7 @@ bool loaded_model_new(LoadedModel *loaded, ModelFile *file, ModelUse use, Device
     if (!loaded->model) return false;
     loaded->arena = arena_plan(device, model_lay_out, loaded->model);
     return arena_allocate(&loaded->arena, model_lay_out, loaded->model, err) &&
-           model_file_load(file, NULL, loaded->model, loaded->model->weights, err);
+           model_fill(loaded->model, model_file_weights, file, err);
 }
 
 void loaded_model_free(LoadedModel *loaded) {

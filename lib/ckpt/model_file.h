@@ -22,8 +22,10 @@ struct ModelFile {
     /* A model that is being trained has no file. It lends these, in place of loading one. */
     Model *scorer, *decoder;
 
-    /* For the format's own use. */
+    /* Reads a tensor of the weights, or with a `state`, of the optimizer's array of that name. */
     bool (*read)(ModelFile *file, const char *state, const Param *param, float *values, Error *err);
+
+    /* For the format's own use. */
     Safetensors tensors;
     Json *checksums;
 };
@@ -31,8 +33,8 @@ struct ModelFile {
 /* Checks that every tensor is there, in its shape. Tensors are checked against their checksums as they are read. */
 ModelFile *model_file_open(const char *path, Error *err);
 
-/* Reads the weights, or with a `state` the optimizer's array of that name, into a flat device array of `model`. */
-bool model_file_load(ModelFile *file, const char *state, Model *model, float *array, Error *err);
+/* A TensorSource whose context is a ModelFile. */
+bool model_file_weights(void *file, const Param *param, float *values, Error *err);
 
 /* Refuses ids that are not this model's. `data` names where they are from. */
 bool model_file_accepts(const ModelFile *file, const Vocab *vocab, const char *data, Error *err);

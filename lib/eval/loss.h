@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/progress.h"
+#include "dist/ranks.h"
 #include "model/model.h"
 #include "text/bpe.h"
 
@@ -19,5 +20,6 @@ typedef struct {
 } LossScore;
 
 /* Each source gets its share of the limit, and of the mean. One of fewer than two tokens is left out; `targets` is 0 if
-   all are. `progress` may be NULL. */
-bool loss_score(Model *model, const Mix *mix, LossWindows windows, Progress *progress, LossScore *score, Error *err);
+   all are. The ranks share the windows, and all get the score. `progress` may be NULL. */
+bool loss_score(Model *model, Ranks *ranks, const Mix *mix, LossWindows windows, Progress *progress, LossScore *score,
+                Error *err);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ckpt/model_file.h"
+#include "dist/ranks.h"
 
 typedef struct {
     const char *data; /* NULL: the task's usual place */
@@ -12,7 +13,7 @@ typedef struct {
 
 typedef struct {
     ModelFile *file;
-    Device *device; /* NULL: only read the data, to see that it is there */
+    Ranks *ranks; /* NULL: only read the data, to see that it is there */
     const TaskOptions *options;
 } TaskJob;
 

@@ -40,13 +40,12 @@ static void print_item(int64_t index, const ChoiceItem *item, const double *sums
     json_print(json);
 }
 
-static bool score_item(Scorer *scorer, int64_t index, bool print, Error *err) {
+static bool score_item(Scorer *scorer, int64_t index, double *sums, Error *err) {
     const ChoiceItem *item = choice_item(scorer->items, index);
     const int64_t context = scorer->model->config.context;
     const Tokens tokens = tokens_in_memory(ids_data(&scorer->items->ids), ids_count(&scorer->items->ids));
     Batch *batch = &scorer->batch;
     batch->length = longest_window(item, context);
-    double sums[MAX_CHOICES] = {0}, means[MAX_CHOICES];
     for (int64_t first = 0; first < item->count; first += batch->rows) {
         batch->rows = min64(item->count - first, scorer->model->use.tokens / batch->length);
         for (int64_t i = 0; i < batch->rows; i++) {
@@ -56,6 +55,13 @@ static bool score_item(Scorer *scorer, int64_t index, bool print, Error *err) {
         if (!model_wait(scorer->model, err)) return false;
         for (int64_t i = 0; i < batch->rows * batch->length; i++) sums[first + i / batch->length] += scorer->losses[i];
     }
+    return true;
+}
+
+static bool judge_item(Scorer *scorer, int64_t index, const double *sums, bool print, Error *err) {
+    const ChoiceItem *item = choice_item(scorer->items, index);
+    const int64_t context = scorer->model->config.context;
+    double means[MAX_CHOICES];
     int64_t best = 0, best_norm = 0;
     for (int64_t i = 0; i < item->count; i++) {
 
@@ -88,16 +94,21 @@ static bool score_items(const TaskJob *job, const ChoiceItems *items, Json *resu
         use.tokens = max64(use.tokens, length * choice_item(items, i)->count);
     }
     LoadedModel loaded;
-    bool ok = loaded_model_new(&loaded, job->file, use, job->device, err);
+    bool ok = loaded_model_new(&loaded, job->file, use, job->ranks->device, err);
     Scorer scorer = {
         .model = loaded.model, .items = items, .losses = memory_new((size_t)use.tokens, sizeof(float), err)};
     ok = ok && scorer.losses && batch_new(&scorer.batch, use.tokens, err);
     Progress progress = progress_start(30);
-    for (int64_t done = 1; ok && done <= items->count; done++) {
-        ok = score_item(&scorer, done - 1, job->options->per_item, err);
-        progress_update(&progress, (double)done / (double)items->count, "%s, acc_norm %.4f",
-                        label_counted(done, "item").text, (double)scorer.right_norm / (double)done);
+    double *sums = memory_new((size_t)items->count * MAX_CHOICES, sizeof *sums, err);
+    ok = ok && sums && ranks_have_same(job->ranks, items->checksum, "data", err);
+    for (int64_t i = job->ranks->rank; ok && i < items->count; i += job->ranks->count) {
+        ok = score_item(&scorer, i, sums + i * MAX_CHOICES, err);
+        progress_update(&progress, (double)(i + 1) / (double)items->count, "%s", label_counted(i + 1, "item").text);
     }
+    ok = ok && ranks_sum(job->ranks, sums, items->count * MAX_CHOICES, err);
+    for (int64_t i = 0; ok && i < items->count; i++)
+        ok = judge_item(&scorer, i, sums + i * MAX_CHOICES, job->options->per_item && !job->ranks->rank, err);
+    free(sums);
     json_put_int(result, "items", items->count);
     put_accuracy(result, "acc", scorer.right, items->count);
     put_accuracy(result, "acc_norm", scorer.right_norm, items->count);
@@ -116,7 +127,7 @@ static bool run(const TaskJob *job, Json *result, Error *err) {
     bool ok = choice_items_load(&items, path.text, job->options->limit, &job->file->vocab, err);
     json_put_text(result, "data", path.text);
     json_put_hex(result, "data_checksum", items.checksum);
-    ok = ok && (!job->device || score_items(job, &items, result, err));
+    ok = ok && (!job->ranks || score_items(job, &items, result, err));
     choice_items_free(&items);
     return ok;
 }

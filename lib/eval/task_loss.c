@@ -11,7 +11,6 @@
 
 #include <math.h>
 #include <string.h>
-#include <sys/stat.h>
 
 /* A stream or a text is gathered in memory, laid out as shard would lay it out. */
 typedef struct {
@@ -70,8 +69,7 @@ static bool read_shards(LossData *data, const ModelFile *file, const char *const
 
 /* A pipe cannot be looked at and then read again, so it is taken to be a stream, as between the other tools. */
 static bool is_stream(const char *path, bool *stream, Error *err) {
-    struct stat status;
-    *stream = strcmp(path, "-") == 0 || (stat(path, &status) == 0 && !S_ISREG(status.st_mode));
+    *stream = path_is_pipe(path);
     if (*stream) return true;
     Span start;
     Source *source = source_open(path, err);
@@ -111,16 +109,17 @@ static bool score_data(const TaskJob *job, const LossData *data, Json *result, E
     const int64_t context = job->file->config.context, stride = job->options->stride ? job->options->stride : context;
     if (stride > context)
         return fail_usage(err, "--stride must be at most the model's context, %lld", (long long)context);
-    ModelUse use = {
-        MODEL_SCORES,
-        min64(max64(context, job->device->pass_tokens), round_up(mix_tokens(&data->mix), context) * (context / stride)),
-        context};
+    ModelUse use = {MODEL_SCORES,
+                    min64(max64(context, job->ranks->device->pass_tokens),
+                          round_up(mix_tokens(&data->mix), context) * (context / stride)),
+                    context};
     LoadedModel loaded;
     LossScore score;
     Progress progress = progress_start(30);
-    bool ok =
-        loaded_model_new(&loaded, job->file, use, job->device, err) &&
-        loss_score(loaded.model, &data->mix, (LossWindows){context, stride, data->wanted - 1}, &progress, &score, err);
+    bool ok = loaded_model_new(&loaded, job->file, use, job->ranks->device, err) &&
+              ranks_have_same(job->ranks, data->checksum, "data", err) &&
+              loss_score(loaded.model, job->ranks, &data->mix, (LossWindows){context, stride, data->wanted - 1},
+                         &progress, &score, err);
     loaded_model_free(&loaded);
     if (!ok) return false;
     json_put_int(result, "items", score.targets);
@@ -141,7 +140,7 @@ static bool run(const TaskJob *job, Json *result, Error *err) {
         json_put_text(result, "data", path);
         json_put_hex(result, "data_checksum", data.checksum);
     }
-    ok = ok && (!job->device || score_data(job, &data, result, err));
+    ok = ok && (!job->ranks || score_data(job, &data, result, err));
     dataset_close(&data.dataset);
     ids_free(&data.ids);
     return ok;

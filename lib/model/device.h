@@ -10,6 +10,7 @@ typedef struct {
     DeviceKind kind;
     Precision precision;
     int64_t threads;
+    int index; /* of the GPU; no option */
 } DeviceOptions;
 
 /* Rows for the option table of a Struct that has a DeviceOptions named `device`. */
@@ -24,6 +25,9 @@ typedef struct {
 
 /* Opens a device, says which and why, and sets `opened`, unless that is NULL. DEVICE_CUDA never falls back. */
 Device *device_open(const DeviceOptions *options, DeviceKind *opened, Error *err);
+
+/* The GPUs that could work together; see DeviceModule. A process that has asked cannot give CUDA to a child by fork. */
+int device_count_gpus(Error *why);
 
 /* Opens the back end in a shared object, which then stays loaded. */
 Device *device_open_module(const char *path, const DeviceRequest *request, Error *err);

@@ -6,6 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+enum { FILLING_BYTES = 1 << 16 }; /* the least workspace that weights are rounded through */
+
 Model *model_new(const ModelConfig *config, ModelUse use, Device *device, Error *err) {
     Model *model = memory_new(1, sizeof *model + (size_t)config->layers * sizeof(BlockMemory), err);
     if (!model) return NULL;
@@ -49,13 +51,10 @@ static void lay_out_weights(Model *model, Arena *arena) {
     const ModelConfig *config = &model->config;
     const Model *lender = model->use.lender;
     if (lender) {
-        model->weights = lender->weights, model->working = lender->working, model->turns = lender->turns;
+        model->weights = lender->weights, model->turns = lender->turns;
         return;
     }
-    const size_t real_size = model->device->real_size;
-    model->weights = arena_take(arena, FOR_WEIGHTS, model->params.floats, sizeof(float));
-    model->working =
-        real_size == sizeof(float) ? model->weights : arena_take(arena, FOR_WEIGHTS, model->params.floats, real_size);
+    model->weights = arena_take(arena, FOR_WEIGHTS, model->params.floats, model->device->real_size);
     if (config->positions == POSITIONS_ROPE)
         model->turns = arena_take(arena, FOR_WEIGHTS, config->context * (config->width / config->heads), sizeof(float));
 }
@@ -84,7 +83,8 @@ void model_lay_out(void *context, Arena *arena) {
     model->final_out = reals_per_token(model, arena, config->width);
     if (decodes) model->logits = arena_take(arena, FOR_ACTIVATIONS, config->vocab, sizeof(float));
     if (trains) {
-        model->gradients = arena_take(arena, FOR_GRADIENTS, model->params.floats, sizeof(float));
+        const GradientPlan *plan = model->use.plan;
+        model->gradients = arena_take(arena, FOR_GRADIENTS, plan ? plan->floats : model->params.floats, sizeof(float));
         model->d_stream = reals_per_token(model, arena, config->width);
         model->d_wide = reals_per_token(model, arena, max64(3 * config->width, model_expanded_width(config)));
         model->d_branch = reals_per_token(model, arena, config->width);
@@ -97,7 +97,8 @@ void model_lay_out(void *context, Arena *arena) {
                      model_expanded_width(config),
                      config->vocab,
                      trains};
-    model->workspace = arena_take(arena, FOR_WORKSPACE, 1, device->ops->workspace_bytes(device, &extent));
+    model->workspace_bytes = (size_t)max64(FILLING_BYTES, (int64_t)device->ops->workspace_bytes(device, &extent));
+    model->workspace = arena_take(arena, FOR_WORKSPACE, 1, model->workspace_bytes);
 }
 
 /* In doubles, since a far position's angle loses its digits in a float. */
@@ -116,36 +117,29 @@ static bool fill_turns(Model *model, Error *err) {
     return true;
 }
 
-bool model_fill(Model *model, float *array, TensorSource *source, void *context, Error *err) {
+/* Reals that are no floats are rounded on the device, a workspace at a time. */
+static void put_tensor(Model *model, const Param *param, const float *values) {
     Device *device = model->device;
+    const bool rounds = device->real_size != sizeof *values;
+    const int64_t most =
+        rounds ? (int64_t)(model->workspace_bytes / FILLING_BYTES * FILLING_BYTES / sizeof *values) : param->count;
+    for (int64_t done = 0; done < param->count; done += most) {
+        const int64_t count = min64(most, param->count - done);
+        void *to = (char *)model->weights + (size_t)(param->offset + done) * device->real_size;
+        device->ops->upload(device, rounds ? model->workspace : to, values + done, (size_t)count * sizeof *values);
+        if (rounds) device->ops->to_reals(device, to, model->workspace, count);
+    }
+}
+
+bool model_fill(Model *model, TensorSource *source, void *context, Error *err) {
     float *values = memory_new((size_t)model->params.largest, sizeof *values, err);
     bool ok = values != NULL;
     for (const Param *param = model->params.items; ok && param < model->params.items + model->params.count; param++) {
         ok = source(context, param, values, err);
-        if (ok) device->ops->upload(device, array + param->offset, values, (size_t)param->count * sizeof *values);
+        if (ok) put_tensor(model, param, values);
     }
     free(values);
-    if (ok && array == model->weights) device->ops->to_reals(device, model->working, array, model->params.floats);
-    return ok && (array != model->weights || !model->turns || fill_turns(model, err)) && model_wait(model, err);
-}
-
-typedef struct {
-    const ModelConfig *config;
-    const InitRules *rules;
-} Start;
-
-static bool initial_values(void *start, const Param *param, float *values, Error *err) {
-    param_initial_values(param, ((Start *)start)->config, ((Start *)start)->rules, values);
-    return true;
-}
-
-bool model_initialise(Model *model, const InitRules *rules, Error *err) {
-    return model_fill(model, model->weights, initial_values, &(Start){&model->config, rules}, err);
-}
-
-bool model_fetch(const Model *model, const float *array, const Param *param, float *values, Error *err) {
-    model->device->ops->download(model->device, values, array + param->offset, (size_t)param->count * sizeof *values);
-    return model_wait(model, err);
+    return ok && (!model->turns || fill_turns(model, err)) && model_wait(model, err);
 }
 
 bool model_wait(const Model *model, Error *err) { return model->device->ops->wait(model->device, err); }

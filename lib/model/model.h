@@ -9,6 +9,17 @@
 
 typedef enum { MODEL_TRAINS, MODEL_SCORES, MODEL_DECODES } ModelRole;
 
+/* How gradients are kept by one who sends them on while the backward pass runs. */
+typedef struct {
+    int64_t floats;         /* in all */
+    const int64_t *offsets; /* of each parameter's */
+
+    /* Called once the gradients of a bucket are whole. Buckets run from `layers` down to -1: all after the blocks, each
+     * block, and all before them. */
+    void (*bucket_done)(void *context, int64_t bucket);
+    void *context;
+} GradientPlan;
+
 /* What memory is planned for. */
 typedef struct {
     ModelRole role;
@@ -16,6 +27,7 @@ typedef struct {
     int64_t length;             /* of the longest row or cached sequence */
     bool recomputes;            /* it keeps only each block's input, and runs the block again for its backward pass */
     const struct Model *lender; /* whose weights it uses, if it has none of its own; laid out before it */
+    const GradientPlan *plan;   /* NULL: the gradients are a flat array */
 } ModelUse;
 
 typedef enum {
@@ -51,9 +63,10 @@ typedef struct Model {
     const Batch *staged; /* already on the device for the next pass, or NULL */
 
     /* On the device. */
-    float *weights, *gradients;
-    void *working; /* the weights as the device's reals */
+    void *weights; /* a flat array of reals */
+    float *gradients;
     void *workspace;
+    size_t workspace_bytes;
     int32_t *ids, *targets;
     float *target_weights, *losses, *hits, *logits;
     float *turns; /* RoPE's table */
@@ -72,12 +85,8 @@ void model_lay_out(void *context, Arena *arena);
 /* Puts a tensor's values in `values`, on the host. */
 typedef bool TensorSource(void *context, const Param *param, float *values, Error *err);
 
-/* Fills a flat device array, tensor by tensor. If that is model->weights, the working weights follow. */
-bool model_fill(Model *model, float *array, TensorSource *source, void *context, Error *err);
-bool model_initialise(Model *model, const InitRules *rules, Error *err);
-
-/* Copies one tensor of a flat device array to the host, and waits for it. */
-bool model_fetch(const Model *model, const float *array, const Param *param, float *values, Error *err);
+/* Sets the weights, tensor by tensor. */
+bool model_fill(Model *model, TensorSource *source, void *context, Error *err);
 
 /* Waits for the passes below, whose results on the host are not there before. */
 bool model_wait(const Model *model, Error *err);

@@ -28,12 +28,17 @@ typedef struct {
 /* These two are NULL for a tensor that the model does not have. */
 static const void *weight(const Model *model, ParamKind kind, int64_t layer) {
     const Param *param = params_find(&model->params, kind, layer);
-    return param ? (const char *)model->working + (size_t)param->offset * model->device->real_size : NULL;
+    return param ? (const char *)model->weights + (size_t)param->offset * model->device->real_size : NULL;
 }
 
 static float *gradient(const Model *model, ParamKind kind, int64_t layer) {
     const Param *param = params_find(&model->params, kind, layer);
-    return param ? model->gradients + param->offset : NULL;
+    if (!param) return NULL;
+    return model->gradients + (model->use.plan ? model->use.plan->offsets[param - model->params.items] : param->offset);
+}
+
+static void bucket_done(const Model *model, int64_t bucket) {
+    if (model->use.plan) model->use.plan->bucket_done(model->use.plan->context, bucket);
 }
 
 static ParamKind head_kind(const Model *model) { return model->config.untied_head ? HEAD_WEIGHT : TOKEN_TABLE; }
@@ -231,14 +236,17 @@ static void backward(const Pass *pass) {
     device->ops->zero(device, model->d_stream,
                       (size_t)(pass->rows * pass->length * model->config.width) * device->real_size);
     norm_backward(model, &final_norm, FINAL_NORM_WEIGHT, NO_LAYER, model->branch);
+    bucket_done(model, last + 1);
     for (int64_t layer = last; layer >= 0; layer--) {
         if (model->use.recomputes && layer < last) forward_block(pass, layer, true);
         backward_block(pass, layer);
+        bucket_done(model, layer);
     }
     drop(pass, DROP_EMBEDDING, 0, model->d_stream, model->d_stream);
     EmbedGrad grad = {gradient(model, TOKEN_TABLE, NO_LAYER), gradient(model, POSITION_TABLE, NO_LAYER),
                       model->d_stream};
     device->ops->embed_backward(device, &embed, &grad);
+    bucket_done(model, -1);
 }
 
 void model_stage(Model *model, const Batch *batch) {

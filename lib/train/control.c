@@ -1,6 +1,7 @@
 #include "train/control.h"
 
 #include "base/progress.h"
+#include "dist/watch.h"
 
 #include <math.h>
 #include <signal.h>
@@ -17,7 +18,8 @@ static void on_signal(int number) {
     long now = (long)(clock_seconds() * 1000);
     if (!atomic_exchange(&received, number)) {
         received_ms = now;
-        if (number == SIGINT && write(STDERR_FILENO, notice, sizeof notice - 1) < 0) return;
+        if (number == SIGTERM) watch_note_termination();
+        if (number == SIGINT && !messages_muted() && write(STDERR_FILENO, notice, sizeof notice - 1) < 0) return;
     } else if (number == SIGINT && received_ms && now - received_ms > 1000) {
         signal(SIGINT, SIG_DFL);
         raise(SIGINT);
@@ -41,14 +43,16 @@ void control_note_step(Control *control, double seconds) {
     control->longest_step = fmax(control->longest_step, seconds);
 }
 
-const char *control_pause_reason(const Control *control, double seconds_to_save) {
-    if (received) return received == SIGINT ? "SIGINT" : "SIGTERM";
+bool control_decide(const Control *control, Ranks *ranks, double seconds_to_save, double most_unsaved,
+                    Decision *decision, Error *err) {
+    enum { INTERRUPTED, TERMINATED, LATE, SAVE, VOTES };
     /* Until a save has been timed, it is taken to be as long as a step. */
-    double needed = control->longest_step + fmax(seconds_to_save, control->longest_step);
-    return control->deadline && clock_seconds() + needed > control->deadline ? "--max-time" : NULL;
-}
-
-bool control_take_save_request(Control *control, double most_seconds) {
-    return atomic_exchange(&save_requested, false) ||
-           clock_seconds() + control->longest_step - control->saved_at > most_seconds;
+    const double next = clock_seconds() + control->longest_step,
+                 saved = next + fmax(seconds_to_save, control->longest_step);
+    double votes[VOTES] = {received == SIGINT, received == SIGTERM, control->deadline && saved > control->deadline,
+                           atomic_exchange(&save_requested, false) || next - control->saved_at > most_unsaved};
+    if (!ranks_sum(ranks, votes, VOTES, err)) return false;
+    decision->pause = votes[INTERRUPTED] ? "SIGINT" : votes[TERMINATED] ? "SIGTERM" : votes[LATE] ? "--max-time" : NULL;
+    decision->save = votes[SAVE] != 0;
+    return true;
 }

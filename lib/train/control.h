@@ -1,7 +1,7 @@
 /* When a run should save or pause: signals and the clock. */
 #pragma once
 
-#include <stdbool.h>
+#include "dist/ranks.h"
 
 typedef struct {
     double deadline; /* 0: none */
@@ -17,8 +17,11 @@ void control_catch_save_requests(void);
 
 void control_note_step(Control *control, double seconds);
 
-/* Why the run must pause rather than take another step, or NULL. */
-const char *control_pause_reason(const Control *control, double seconds_to_save);
+typedef struct {
+    const char *pause; /* why the run must pause rather than take another step, or NULL */
+    bool save;         /* SIGUSR1 has come, or another step would leave too much work unsaved */
+} Decision;
 
-/* Whether SIGUSR1 has come, or another step would leave over `most_seconds` of work unsaved. */
-bool control_take_save_request(Control *control, double most_seconds);
+/* What any rank wants, all do. */
+bool control_decide(const Control *control, Ranks *ranks, double seconds_to_save, double most_unsaved,
+                    Decision *decision, Error *err);

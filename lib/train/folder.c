@@ -4,6 +4,7 @@
 #include "base/progress.h"
 #include "base/tool.h"
 #include "ckpt/run_folder.h"
+#include "dist/watch.h"
 #include "text/utf8.h"
 #include "train/metrics.h"
 
@@ -64,8 +65,9 @@ bool run_check_folder(const Run *run, Error *err) {
            (!own || own->step == run->resumed->step || check_resumed(run, own, err));
 }
 
-static bool remove_partial(void *unused, const char *folder, const char *name, Error *err) {
-    if (fnmatch("step_*.bin.partial", name, 0) == 0 || fnmatch("weights_*.bin.partial", name, 0) == 0)
+static bool remove_leftover(void *unused, const char *folder, const char *name, Error *err) {
+    if (fnmatch("step_*.bin.partial", name, 0) == 0 || fnmatch("weights_*.bin.partial", name, 0) == 0 ||
+        fnmatch(WATCH_MARK_PREFIX "*", name, 0) == 0)
         unlink(path_join(folder, name).text);
     return true;
 }
@@ -173,8 +175,12 @@ bool run_open_folder(Run *run, Error *err) {
     const char *folder = run->options.ckpt;
     const bool goes_back = run->superseded && run->superseded->step >= run->first_step;
     return (run->lock.fd >= 0 || (folder_create(folder, err) && folder_lock(&run->lock, folder, err))) &&
-           open_log(run, err) && folder_each(folder, remove_partial, NULL, err) &&
+           open_log(run, err) && folder_each(folder, remove_leftover, NULL, err) &&
            (!goes_back || set_later_aside(run, err)) && (!run->resumed || set_damaged_aside(run, err)) &&
            save_config(run, err) && (run->first_step || save_first_batch(run, err)) &&
            metrics_open(&run->metrics, folder, run->first_step, err);
+}
+
+bool run_record(Run *run, Json *line, Error *err) {
+    return run->ranks.rank ? json_free(line), true : metrics_write(&run->metrics, line, run->options.json, err);
 }

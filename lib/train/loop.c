@@ -3,7 +3,9 @@
 
 #include "base/arith.h"
 #include "base/progress.h"
+#include "base/tool.h"
 #include "ckpt/run_folder.h"
+#include "dist/watch.h"
 #include "train/control.h"
 #include "train/metrics.h"
 #include "train/saving.h"
@@ -28,7 +30,8 @@ static bool record_step(Loop *loop, int64_t step, bool last, const StepResult *r
     const double rate = (double)result->targets / seconds,
                  epoch = run_passes(run, step + 1 + run->trainer.state.skipped_data);
     const double done = (double)(step + 1 - run->first_step) / (double)(options->schedule.steps - run->first_step);
-    const double peak = run->device->peak_flops, mfu = peak ? rate * trainer_flops_per_token(&run->trainer) / peak : 0;
+    const double peak = run->ranks.device->peak_flops * run->ranks.count,
+                 mfu = peak ? rate * trainer_flops_per_token(&run->trainer) / peak : 0;
     if (options->log_every && (step == run->first_step || last || due(run, step, options->log_every))) {
         log_line("step %5lld  loss %7.4f  lr %.2e  grad norm %6.3f%s  epoch %.2f  %s tokens/s%s  %s left",
                  (long long)step, result->loss, result->lr, result->grad_norm,
@@ -51,7 +54,7 @@ static bool record_step(Loop *loop, int64_t step, bool last, const StepResult *r
     json_put_real(line, "epoch", epoch);
     if (result->loss_scale) json_put_real(line, "loss_scale", result->loss_scale);
     if (result->skipped) json_put_text(line, "skipped", result->skipped);
-    return metrics_write(&run->metrics, line, options->json, err);
+    return run_record(run, line, err);
 }
 
 static bool take_step(Loop *loop, int64_t step, bool last, Error *err) {
@@ -59,10 +62,12 @@ static bool take_step(Loop *loop, int64_t step, bool last, Error *err) {
     const TrainOptions *options = &run->options;
     const double started = clock_seconds();
     StepResult result;
-    if (!trainer_step(&run->trainer, step, &result, err) ||
+    *run->ranks.step = step;
+    if (!trainer_step(&run->trainer, step, &result, err) || (run->ranks.count > 1 && !ranks_wait(&run->ranks, err)) ||
         !record_step(loop, step, last, &result, clock_seconds() - started, err))
         return false;
     if (run->trainer.state.skips_in_row >= options->max_skips) {
+        run->ranks.failed_together = true;
         return fail(err,
                     "the run diverged: %lld updates in a row were skipped, up to step %lld. Try a lower --lr, or "
                     "--resume-from an earlier checkpoint with --skip-data",
@@ -74,10 +79,10 @@ static bool take_step(Loop *loop, int64_t step, bool last, Error *err) {
 }
 
 /* Weights that give no finite loss are not worth a checkpoint, nor the older one that it might replace. */
-static bool save_if_due(Loop *loop, int64_t step, bool stops, Error *err) {
-    const Run *run = loop->run;
-    const bool asked = control_take_save_request(&loop->control, run->options.ckpt_time);
+static bool save_if_due(Loop *loop, int64_t step, bool stops, bool asked, Error *err) {
+    Run *run = loop->run;
     if (!stops && !asked && !saving_due(&run->options, step)) return saver_collect(&loop->saver, false, err);
+    run->ranks.failed_together = run->trainer.diverging && stops;
     if (run->trainer.diverging)
         return !stops ||
                fail(err, "the run ends at step %lld with a loss or gradient that is not finite, so it was not saved",
@@ -86,7 +91,7 @@ static bool save_if_due(Loop *loop, int64_t step, bool stops, Error *err) {
     return saver_start(&loop->saver, step, err);
 }
 
-static bool conclude(const Loop *loop, bool ok, const char *reason, bool *paused, Error *err) {
+static bool conclude(const Loop *loop, bool ok, const char *reason, int *status, Error *err) {
     const Run *run = loop->run;
     const int64_t saved = loop->saver.saved_step;
     const Path newest =
@@ -94,12 +99,12 @@ static bool conclude(const Loop *loop, bool ok, const char *reason, bool *paused
     if (!ok) return saved >= 0 && fail_more(err, ". The last checkpoint, %s, is intact", newest.text);
     if (saved == run->options.schedule.steps - 1)
         return note("finished in %s: %s", label_duration(clock_seconds() - run->started).text, newest.text), true;
-    *paused = reason != NULL;
+    if (reason) *status = EXIT_PAUSED;
     note("paused by %s after step %lld; the same command resumes", reason ? reason : "--stop-after", (long long)saved);
     return true;
 }
 
-bool run_steps(Run *run, bool *paused, Error *err) {
+bool run_steps(Run *run, int *status, Error *err) {
     const TrainOptions *options = &run->options;
     const int64_t end =
         min64(options->schedule.steps, options->stop_after ? run->first_step + options->stop_after : INT64_MAX);
@@ -107,16 +112,19 @@ bool run_steps(Run *run, bool *paused, Error *err) {
                  control_start(run->started, options->max_time),
                  progress_start(0),
                  {&run->trainer, dataset_vocab(&run->data), run->data.digest, &run->metrics, run->first_step - 1}};
-    const char *reason = NULL;
+    Decision decision = {0};
+    watch_mark_in(options->ckpt);
     bool ok = run->first_step || !options->ckpt_initial || saver_start(&loop.saver, -1, err);
-    for (int64_t step = run->first_step; ok && !reason && step < end; step++) {
+    for (int64_t step = run->first_step; ok && !decision.pause && step < end; step++) {
         const double started = clock_seconds();
         ok = take_step(&loop, step, step == end - 1, err);
         control_note_step(&loop.control, clock_seconds() - started);
-        reason = control_pause_reason(&loop.control, loop.saver.seconds * (1 + loop.saver.busy));
-        ok = ok && save_if_due(&loop, step, reason || step == end - 1, err);
+        ok = ok &&
+             control_decide(&loop.control, &run->ranks, loop.saver.seconds * (1 + loop.saver.busy), options->ckpt_time,
+                            &decision, err) &&
+             save_if_due(&loop, step, decision.pause || step == end - 1, decision.save, err);
     }
-    ok = ok && saver_collect(&loop.saver, true, err);
+    ok = ok && ranks_agree(&run->ranks, saver_collect(&loop.saver, true, err), err);
     saver_free(&loop.saver);
-    return conclude(&loop, ok, reason, paused, err);
+    return conclude(&loop, ok, decision.pause, status, err);
 }

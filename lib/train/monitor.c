@@ -14,7 +14,7 @@ bool run_validate(Run *run, int64_t step, Error *err) {
     const TrainOptions *options = &run->options;
     const Mix mix = dataset_mix(&run->data, SPLIT_VAL);
     LossScore score;
-    if (!loss_score(run->trainer.model, &mix,
+    if (!loss_score(run->trainer.model, &run->ranks, &mix,
                     (LossWindows){options->seq_len, options->seq_len, options->val_tokens, run->bpe}, NULL, &score,
                     err))
         return false;
@@ -35,7 +35,7 @@ bool run_validate(Run *run, int64_t step, Error *err) {
         for (int i = 0; i < mix.count; i++) json_object_array_add(each, json_new_real(score.means[i]));
         json_put(line, "val_losses", each);
     }
-    return metrics_write(&run->metrics, line, options->json, err);
+    return run_record(run, line, err);
 }
 
 /* The model as it now is, for those who take a MODEL. It owns nothing, and is not closed. */
@@ -48,8 +48,8 @@ static ModelFile live_model(const Run *run) {
                        .decoder = trainer->decoder};
 }
 
-/* Without a device, a task only reads its data. */
-static Json *run_task(const Run *run, const char *given, Device *device, Error *err) {
+/* Without ranks, a task only reads its data. */
+static Json *run_task(const Run *run, const char *given, Ranks *ranks, Error *err) {
     Path name = path_of("%s", given);
     char *data = name.text;
     const Task *task = task_find(strsep(&data, "="), NULL, err);
@@ -57,18 +57,18 @@ static Json *run_task(const Run *run, const char *given, Device *device, Error *
     ModelFile file = live_model(run);
     const TaskOptions options = {data, run->options.eval_limit, min64(run->options.eval_stride, file.config.context),
                                  false};
-    return task ? task_run(task, &(TaskJob){&file, device, &options}, err) : NULL;
+    return task ? task_run(task, &(TaskJob){&file, ranks, &options}, err) : NULL;
 }
 
 bool run_evaluate(Run *run, int64_t step, Error *err) {
     for (int i = 0; i < run->options.evals.count; i++) {
-        Json *result = run_task(run, run->options.evals.items[i], run->device, err);
+        Json *result = run_task(run, run->options.evals.items[i], &run->ranks, err);
         if (!result) return false;
         json_object_object_del(result, "model");
         log_line("step %5lld  %s", (long long)step, task_describe(result).text);
         Json *line = metrics_line(step);
         json_put(line, "eval", result);
-        if (!metrics_write(&run->metrics, line, run->options.json, err)) return false;
+        if (!run_record(run, line, err)) return false;
     }
     return true;
 }
@@ -86,7 +86,7 @@ static bool record_sample(Run *run, Generator *generator, const char *prompt, in
         json_put(line, "sample", sample);
         log_line("step %5lld  %s %s", (long long)step, json_line(json_get(line, "prompt", json_type_string)),
                  json_line(sample));
-        ok = metrics_write(&run->metrics, line, run->options.json, err);
+        ok = run_record(run, line, err);
     }
     buffer_free(&text);
     return ok;
@@ -103,7 +103,7 @@ static bool sample_prompts(Run *run, int64_t step, int64_t samples, Error *err) 
                                           options->sample_tokens,
                                           {options->sample_temperature, options->sample_top_k, 1},
                                           options->init_rules.seed};
-        Generator *generator = generator_new(&file, run->device, &generate, err);
+        Generator *generator = generator_new(&file, run->ranks.device, &generate, err);
         ok = generator != NULL;
         for (int64_t index = 0; ok && index < samples; index++)
             ok = record_sample(run, generator, generate.prompt, step, index, err);
@@ -112,7 +112,9 @@ static bool sample_prompts(Run *run, int64_t step, int64_t samples, Error *err) 
     return ok;
 }
 
-bool run_sample(Run *run, int64_t step, Error *err) { return sample_prompts(run, step, run->options.samples, err); }
+bool run_sample(Run *run, int64_t step, Error *err) {
+    return run->ranks.rank || sample_prompts(run, step, run->options.samples, err);
+}
 
 bool run_check_monitors(Run *run, Error *err) {
     for (int i = 0; run->trainer.scorer && i < run->options.evals.count; i++) {

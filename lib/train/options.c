@@ -1,5 +1,6 @@
 #include "train/options.h"
 
+#include "base/arith.h"
 #include "model/config.h"
 
 #include <string.h>
@@ -97,6 +98,9 @@ const Option TRAIN_OPTIONS[] = {
     PASSING(COUNT, stop_after, "stop-after", "N", "save and pause after N more steps, with status 0", .min = 1),
     PASSING(DURATION, max_time, "max-time", "TIME", "save and pause within TIME (90s, 30m, 12h), with status 75",
             .min = 1e-3),
+    OPTION_GROUP("Many GPUs"),
+    OPTIONS_RANKS(TrainOptions),
+    SETTING(COUNT, zero, "zero", "STAGE", "share out 1: the optimizer's state; 2: the gradients too (0)", .max = 2),
     OPTION_GROUP("General"),
     OPTIONS_DEVICE(TrainOptions),
     PASSING(FLAG, dry_run, "dry-run", NULL, "print the plan and write nothing"),
@@ -125,17 +129,34 @@ Json *train_options_json(const TrainOptions *options) {
     return json;
 }
 
-bool train_options_agree(const TrainOptions *options, const Json *saved, int flag, Error *err) {
+/* A `flag` of 0 is every option. */
+static bool agree(const TrainOptions *options, const Json *saved, int flag, const char *then, const char *here,
+                  Error *err) {
     Error list = {0};
     for (const Option *option = TRAIN_OPTIONS; option->name; option++) {
         Json *before;
-        if (!(option->flags & flag) || !json_object_object_get_ex(saved, option->name, &before)) continue;
+        if ((flag && !(option->flags & flag)) || !json_object_object_get_ex(saved, option->name, &before)) continue;
         Json *now = option_json(option, options);
         if (strcmp(json_line(before), json_line(now)) != 0) {
-            fail_more(&list, "%s--%s was %s and is now %s", *list.message ? ", " : "", option->name,
-                      before ? json_line(before) : "unset", now ? json_line(now) : "unset");
+            fail_more(&list, "%s--%s %s %s and %s %s", *list.message ? ", " : "", option->name, then,
+                      before ? json_line(before) : "unset", here, now ? json_line(now) : "unset");
         }
         json_free(now);
     }
     return !*list.message || fail(err, "%s", list.message);
+}
+
+bool train_options_agree(const TrainOptions *options, const Json *saved, int flag, Error *err) {
+    return agree(options, saved, flag, "was", "is now", err);
+}
+
+bool train_options_compare(const TrainOptions *options, Ranks *ranks, Error *err) {
+    static const char *const local[] = {"", "shards", "ckpt", "config", "device", "threads", "quiet", "json"};
+    Json *first = ranks->rank ? NULL : json_object_new_object();
+    if (first) options_put(TRAIN_OPTIONS, options, 0, first);
+    for (int i = 0; first && i < COUNT_OF(local); i++) json_object_object_del(first, local[i]);
+    const bool ok = ranks_share_json(ranks, &first, err) &&
+                    ranks_agree(ranks, agree(options, first, 0, "on rank 0 is", "here", err), err);
+    json_free(first);
+    return ok;
 }

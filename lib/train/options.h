@@ -1,7 +1,7 @@
 /* Everything that train can be told, by a preset, a config file or the command line. */
 #pragma once
 
-#include "model/device.h"
+#include "dist/ranks.h"
 #include "model/model.h"
 #include "train/schedule.h"
 
@@ -38,6 +38,8 @@ typedef struct {
     bool override;
 
     DeviceOptions device;
+    RankOptions ranks;
+    int64_t zero;
     bool dry_run, json, quiet;
 } TrainOptions;
 
@@ -51,3 +53,6 @@ Json *train_options_json(const TrainOptions *options);
 
 /* Fails, listing the differences, unless the options that have `flag` agree with those that were saved. */
 bool train_options_agree(const TrainOptions *options, const Json *saved, int flag, Error *err);
+
+/* Fails on every rank unless they have the same options, but for those that concern one machine. */
+bool train_options_compare(const TrainOptions *options, Ranks *ranks, Error *err);

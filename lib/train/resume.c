@@ -46,7 +46,7 @@ static bool go_back(Run *run, Error *err) {
     return true;
 }
 
-bool run_find_start(Run *run, Error *err) {
+static bool find_checkpoint(Run *run, Error *err) {
     const TrainOptions *options = &run->options;
     if (options->skip_data && !options->resume_from) return fail_usage(err, "--skip-data goes with --resume-from");
     if (options->ckpt && path_exists(options->ckpt)) {
@@ -54,8 +54,24 @@ bool run_find_start(Run *run, Error *err) {
         if (!run_folder_newest(options->ckpt, &run->resumed, err) || (run->resumed && !read_state(run, err)))
             return false;
     }
-    if (options->resume_from && !go_back(run, err)) return false;
+    return !options->resume_from || go_back(run, err);
+}
+
+static bool open_start(Run *run, const char *checkpoint, Error *err) {
+    const TrainOptions *options = &run->options;
+    if (*checkpoint && !run->resumed && !(run->resumed = checkpoint_open(checkpoint, err)))
+        return fail_more(err, "; every rank must see the run folder");
+    if (run->resumed) run->first_step = run->resumed->step + 1;
     if (!run->resumed && options->init && !(run->init = model_file_open(options->init, err))) return false;
     return !run->init || !options->shards.count ||
            model_file_accepts(run->init, dataset_vocab(&run->data), options->shards.items[0], err);
+}
+
+bool run_find_start(Run *run, Error *err) {
+    Ranks *ranks = &run->ranks;
+    if (!ranks_agree(ranks, ranks->rank || find_checkpoint(run, err), err)) return false;
+    Path path = path_of("%s", run->resumed ? run->resumed->path.text : "");
+    return ranks_share(ranks, 0, &path, sizeof path, err) &&
+           ranks_share(ranks, 0, &run->state, sizeof run->state, err) &&
+           ranks_agree(ranks, open_start(run, path.text, err), err);
 }

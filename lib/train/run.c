@@ -1,7 +1,9 @@
 #include "train/run.h"
 
 #include "base/arith.h"
+#include "base/checksum.h"
 #include "base/progress.h"
+#include "base/tool.h"
 #include "train/control.h"
 #include "train/saving.h"
 
@@ -46,24 +48,23 @@ static bool make_order(Run *run, RowOrder *order, int64_t *rows, Error *err) {
 
 static bool make_plan(Run *run, Error *err) {
     TrainOptions *options = &run->options;
-    DeviceKind kind;
-    run->device = device_open(&options->device, &kind, err);
+    const DeviceKind kind = run->ranks.kind;
     const ModelFile *start = run->resumed ? run->resumed : run->init;
     RowOrder order;
     int64_t pass_rows;
-    if (!run->device ||
-        !sources_resolve(&run->sources, choose_preset(run, kind), options->init ? &start->config : NULL, options,
+    if (!sources_resolve(&run->sources, choose_preset(run, kind), options->init ? &start->config : NULL, options,
                          err) ||
         !saving_check(options, err) || !make_order(run, &order, &pass_rows, err) ||
-        !sources_fit_schedule(&run->sources, pass_rows, options, err) || !run_check_folder(run, err))
+        !sources_fit_schedule(&run->sources, pass_rows, options, err) ||
+        (!run->ranks.rank && !run_check_folder(run, err)))
         return false;
     if (start) options->model = start->config;
     if (!start) options->model.vocab = dataset_vocab(&run->data)->size;
 
     /* A resumed run keeps its micro-batch, and so its bits, unless that no longer fits. */
-    int64_t rows = kind == DEVICE_CUDA ? INT64_MAX : max64(1, run->device->pass_tokens / options->seq_len);
+    int64_t rows = kind == DEVICE_CUDA ? INT64_MAX : max64(1, run->ranks.device->pass_tokens / options->seq_len);
     if (run->resumed) json_get_int(run->resumed->training, "micro-batch", 1, INT64_MAX, &rows);
-    if (!trainer_plan(&run->trainer, options, &order, run->device, options->micro_batch ? options->micro_batch : rows,
+    if (!trainer_plan(&run->trainer, options, &order, &run->ranks, options->micro_batch ? options->micro_batch : rows,
                       options->micro_batch > 0, err))
         return false;
     options->micro_batch = run->trainer.micro_rows;
@@ -90,21 +91,37 @@ static bool check_enough_data(const Run *run, Error *err) {
     return true;
 }
 
+static bool initial_values(void *options, const Param *param, float *values, Error *err) {
+    param_initial_values(param, &((TrainOptions *)options)->model, &((TrainOptions *)options)->init_rules, values);
+    return true;
+}
+
+typedef struct {
+    ModelFile *file;
+    int array;
+} Stored;
+
+static bool stored_values(void *context, const Param *param, float *values, Error *err) {
+    const Stored *stored = context;
+    return stored->file->read(stored->file, OPTIMIZER_STATES[stored->array], param, values, err);
+}
+
 static bool load_state(Run *run, Error *err) {
-    Model *model = run->trainer.model;
+    Optimizer *optimizer = &run->trainer.optimizer;
     run->trainer.state = run->state;
-    state_fit_precision(&run->trainer.state, run->device->precision);
+    state_fit_precision(&run->trainer.state, run->ranks.device->precision);
     if (dataset_vocab(&run->data)->kind != VOCAB_NONE && !(run->bpe = bpe_new(dataset_vocab(&run->data), err)))
         return false;
-    if (run->init) return model_file_load(run->init, NULL, model, model->weights, err);
-    if (!run->resumed) return model_initialise(model, &run->options.init_rules, err);
-    for (int i = 0; i < TRAINER_ARRAYS; i++) {
-        if (!model_file_load(run->resumed, TRAINER_STATES[i], model, run->trainer.arrays[i], err)) return false;
+    if (run->init) return optimizer_fill(optimizer, WEIGHTS_ARRAY, model_file_weights, run->init, err);
+    if (!run->resumed) return optimizer_fill(optimizer, WEIGHTS_ARRAY, initial_values, &run->options, err);
+    for (int array = 0; array < OPTIMIZER_ARRAYS; array++) {
+        if (!optimizer_fill(optimizer, array, stored_values, &(Stored){run->resumed, array}, err)) return false;
     }
     return true;
 }
 
-static bool carry_out(Run *run, bool *paused, Error *err) {
+static bool carry_out(Run *run, int *status, Error *err) {
+    Ranks *ranks = &run->ranks;
     if (run->options.dry_run) { /* a plan is worth seeing even where it cannot run */
         run_show_plan(run);
         if (!check_enough_data(run, err) || !arena_check_fit(&run->trainer.arena, err) || !run_check_monitors(run, err))
@@ -113,13 +130,28 @@ static bool carry_out(Run *run, bool *paused, Error *err) {
     }
     if (run->first_step >= run->options.schedule.steps)
         return note("the run is already complete: %s", run->resumed->path.text), true;
-    if (!check_enough_data(run, err) || !run_check_monitors(run, err)) return false;
+    if (!ranks_agree(ranks, check_enough_data(run, err) && run_check_monitors(run, err), err)) return false;
     run_show_plan(run);
-    return trainer_allocate(&run->trainer, err) && load_state(run, err) && run_open_folder(run, err) &&
-           run_steps(run, paused, err);
+    return ranks_agree(ranks, trainer_allocate(&run->trainer, err), err) && load_state(run, err) &&
+           ranks_agree(ranks, ranks->rank || run_open_folder(run, err), err) && run_steps(run, status, err);
 }
 
-bool train(const Settings *command_line, bool *paused, Error *err) {
+/* All plan for the device with the least memory, and so come to the same micro-batch. */
+static bool work_together(Run *run, int *status, Error *err) {
+    Ranks *ranks = &run->ranks;
+    const TrainOptions *options = &run->options;
+    if (!ranks_start(ranks, &(RankRequest){&options->ranks, &options->device, options->ckpt, options->dry_run}, err))
+        return false;
+    if (!ranks->device) return *status = ranks->status, true;
+    return ranks_have_same(ranks, run->data.digest, "data", err) &&
+           ranks_least(ranks, &ranks->device->memory_bytes, err) && run_find_start(run, err) &&
+           ranks_agree(ranks, make_plan(run, err), err) && train_options_compare(options, ranks, err) &&
+           ranks_have_same(ranks, checksum(LMPIPE_VERSION, sizeof LMPIPE_VERSION, ranks->device->precision),
+                           "precision and version of lmpipe", err) &&
+           carry_out(run, status, err);
+}
+
+bool train(const Settings *command_line, int *status, Error *err) {
     Run *run = memory_new(1, sizeof *run, err);
     if (!run) return false;
     run->started = clock_seconds();
@@ -131,8 +163,7 @@ bool train(const Settings *command_line, bool *paused, Error *err) {
     if (ok && run->options.preset && strcmp(run->options.preset, "list") == 0) {
         presets_print();
     } else {
-        ok =
-            ok && open_data(run, err) && run_find_start(run, err) && make_plan(run, err) && carry_out(run, paused, err);
+        ok = ok && open_data(run, err) && ranks_leave(&run->ranks, work_together(run, status, err), err);
     }
     messages_record(NULL);
     if (run->log && !ok) fprintf(run->log, "%s\n", err->message);
@@ -142,7 +173,7 @@ bool train(const Settings *command_line, bool *paused, Error *err) {
     bpe_free(run->bpe);
     model_file_close(run->superseded);
     trainer_free(&run->trainer);
-    device_close(run->device);
+    ranks_finish(&run->ranks);
     model_file_close(run->resumed);
     model_file_close(run->init);
     dataset_close(&run->data);

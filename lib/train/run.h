@@ -14,7 +14,7 @@ typedef struct {
     TrainOptions options;
     const char *preset_reason;
     Dataset data; /* empty in a dry run without data */
-    Device *device;
+    Ranks ranks;
     ModelFile *resumed, *init; /* at most one is open */
     ModelFile *superseded;     /* the folder's newest checkpoint, if --resume-from passes over it */
     int64_t first_step;
@@ -28,9 +28,11 @@ typedef struct {
     size_t early_size;
 } Run;
 
-/* Does all of train. Sets `paused` if a signal or --max-time left the run unfinished. */
-bool train(const Settings *command_line, bool *paused, Error *err);
+/* Does all of train. Sets `status` to EXIT_PAUSED if a signal or --max-time left the run unfinished, and in a process
+   that only launched the ranks, to theirs. */
+bool train(const Settings *command_line, int *status, Error *err);
 
+/* Rank 0 looks, and tells the others. */
 bool run_find_start(Run *run, Error *err);
 
 /* How often this many steps go through the source that is repeated most; NaN without data. */
@@ -51,4 +53,7 @@ bool run_validate(Run *run, int64_t step, Error *err);
 bool run_evaluate(Run *run, int64_t step, Error *err);
 bool run_sample(Run *run, int64_t step, Error *err);
 
-bool run_steps(Run *run, bool *paused, Error *err);
+/* Rank 0 writes a line of metrics; all release it. */
+bool run_record(Run *run, Json *line, Error *err);
+
+bool run_steps(Run *run, int *status, Error *err);

@@ -55,7 +55,7 @@ static bool keep_weights(Saver *saver, int64_t step, Error *err) {
     for (int64_t i = 0, at = 0; ok && i < file->params.count; at += file->params.items[i++].count)
         ok = file->read(file, NULL, &file->params.items[i], saver->copy + at, err);
     ok = ok && checkpoint_save(&(Checkpoint){&file->config, &file->params, &file->vocab, step, file->training, NULL,
-                                             file->data_digest, TRAINER_STATES, 1, saver->copy},
+                                             file->data_digest, OPTIMIZER_STATES, 1, saver->copy},
                                run_folder_weights(folder, step).text, err);
     model_file_close(file);
     return ok;
@@ -116,18 +116,17 @@ bool saver_collect(Saver *saver, bool wait, Error *err) {
 bool saver_start(Saver *saver, int64_t step, Error *err) {
     Trainer *trainer = saver->trainer;
     const Model *model = trainer->model;
-    const int arrays = step < 0 ? 1 : TRAINER_ARRAYS;
-    if (!saver_collect(saver, true, err) ||
-        !(saver->copy || (saver->copy = pages_new(trainer_copy_bytes(trainer), err))))
-        return false;
-    float *to = saver->copy;
-    for (int64_t i = 0; i < arrays * model->params.count; i++) {
-        const Param *param = &model->params.items[i % model->params.count];
-        model->device->ops->download(model->device, to, trainer->arrays[i / model->params.count] + param->offset,
-                                     (size_t)param->count * sizeof *to);
-        to += param->count;
+    const int arrays = step < 0 ? 1 : OPTIMIZER_ARRAYS;
+    const bool writes = !trainer->ranks->rank;
+    const bool ready = saver_collect(saver, true, err) &&
+                       (!writes || saver->copy || (saver->copy = pages_new(trainer_copy_bytes(trainer), err)));
+    if (!ranks_agree(trainer->ranks, ready, err)) return false;
+    for (int array = 0; array < arrays; array++) {
+        if (!optimizer_collect(&trainer->optimizer, array,
+                               writes ? saver->copy + array * model->params.parameters : NULL, err))
+            return false;
     }
-    if (!model_wait(model, err)) return false;
+    if (!writes) return saver->saved_step = step, true;
 
     RunState *state = &trainer->state;
     if (state->val_loss && (!state->best_val_loss || state->val_loss < state->best_val_loss))
@@ -140,7 +139,7 @@ bool saver_start(Saver *saver, int64_t step, Error *err) {
                                   train_options_json(trainer->options),
                                   step < 0 ? NULL : state_json(state),
                                   saver->data_digest,
-                                  TRAINER_STATES,
+                                  OPTIMIZER_STATES,
                                   arrays,
                                   saver->copy};
     saver->busy = pthread_create(&saver->thread, NULL, write_checkpoint, saver) == 0;

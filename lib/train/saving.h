@@ -29,7 +29,8 @@ typedef struct {
 } Saver;
 
 /* Takes a copy of the run as it is after `step`, and starts to write it; -1 writes the initial weights. It first waits
-   for the save before. Afterwards the thread removes the checkpoints that --keep does not keep. */
+   for the save before. All ranks call it, and rank 0 writes. Afterwards the thread removes the checkpoints that --keep
+   does not keep. */
 bool saver_start(Saver *saver, int64_t step, Error *err);
 
 /* Reports a save that has ended, or with `wait`, any. */

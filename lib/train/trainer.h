@@ -3,10 +3,8 @@
 
 #include "ckpt/checkpoint.h"
 #include "data/order.h"
+#include "train/optimizer.h"
 #include "train/state.h"
-
-enum { WEIGHTS_ARRAY, FIRST_MOMENT, SECOND_MOMENT, TRAINER_ARRAYS };
-extern const char *const TRAINER_STATES[TRAINER_ARRAYS]; /* their names in a checkpoint */
 
 typedef struct {
     int source;
@@ -16,30 +14,32 @@ typedef struct {
 typedef struct {
     const TrainOptions *options;
     RowOrder order;
+    Ranks *ranks;
+    Share own_rows; /* of each step */
     int64_t micro_rows;
     Model *model, *scorer, *decoder; /* the last two share the first's weights; each is NULL unless it is needed */
     Arena arena;
-    float *arrays[TRAINER_ARRAYS]; /* with `state`, all that a checkpoint needs */
+    Optimizer optimizer; /* with `state`, all that a checkpoint needs */
     RunState state;
-    bool diverging;       /* the last step was not finite */
-    double *grad_squares; /* on the device */
-    AdamSpan *spans;
-    int64_t span_count;
+    bool diverging; /* the last step was not finite */
 
     Row *rows; /* of a step */
     int64_t targets;
     Batch batch;
     int64_t staged_step; /* whose first rows the batch holds, or -1 */
-    float *losses;       /* of one step's targets */
+    float *losses;       /* of this rank's rows of a step */
 } Trainer;
 
 /* Plans memory, and takes none. `micro_rows` shrinks until the plan fits the device, unless it is `fixed`.
-   Free the trainer either way. */
-bool trainer_plan(Trainer *trainer, const TrainOptions *options, const RowOrder *order, Device *device,
+   The trainer must not move. Free it either way. */
+bool trainer_plan(Trainer *trainer, const TrainOptions *options, const RowOrder *order, Ranks *ranks,
                   int64_t micro_rows, bool fixed, Error *err);
 
 /* Takes the planned memory. The weights and the state are then the caller's to fill. */
 bool trainer_allocate(Trainer *trainer, Error *err);
+
+/* Every rank takes this many passes in a step, though some may have no rows for the last. */
+int64_t trainer_passes(const Trainer *trainer);
 
 /* The size of the copy that a checkpoint is written from. */
 size_t trainer_copy_bytes(const Trainer *trainer);

@@ -58,7 +58,7 @@ def make_shards(tools: Path, folder: Path, *tokenize_options: str) -> None:
 
 
 def our_rates(tools: Path, shards: Path, work: Work, device: str = "cpu") -> list[float]:
-    options = [*work.options(), f"--threads={THREADS}", f"--device={device}", f"--shards={shards}"]
+    options = [*work.options(), f"--threads={THREADS}", f"--device={device}", "--gpus=1", f"--shards={shards}"]
     with tempfile.TemporaryDirectory() as run:
         lines = output_of(tools / "train", "-q", "--json", "--ckpt", run, *options)
     return [json.loads(line)["tokens_per_s"] for line in lines.splitlines()]

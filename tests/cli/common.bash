@@ -67,3 +67,26 @@ wait_until() {
     done
     false
 }
+
+curve() { jq -sc 'map(.loss // .val_loss // empty)' "$1/metrics.jsonl"; }
+has_steps() { [[ -e $1/metrics.jsonl ]] && (($(wc -l <"$1/metrics.jsonl") >= $2)); }
+
+# The processes of a tool that work in this test's folder; with RANK, the one that mpirun gave that rank.
+processes() {
+    for process in $(pgrep -x "$1"); do
+        [[ $(readlink "/proc/$process/cwd") == "$PWD" ]] || continue
+        [[ ! ${2:-} ]] || grep -qzx "OMPI_COMM_WORLD_RANK=$2" "/proc/$process/environ" || continue
+        echo "$process"
+    done
+}
+no_process() { [[ ! $(processes "$1") ]]; }
+
+# ends_with STATUS PROCESS
+ends_with() {
+    local found=0
+    wait "$2" || found=$?
+    same "$found" "$1"
+}
+
+# A count in the simulator's log: FILE NAME
+tally() { awk -F '\t' -v name="$2" '$2 == name { sum += $1 } END { print sum + 0 }' "$1"; }

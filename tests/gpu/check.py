@@ -43,7 +43,16 @@ def run(*command: object, **environment: str) -> str:
 
 
 def training(folder: str, *options: str, model: list[str] = SMALL) -> list[object]:
-    fixed = ["-q", "--json", "--shards=data", "--preset=tiny", "--device=cuda", "--lr=1e-3", f"--ckpt={folder}"]
+    fixed = [
+        "-q",
+        "--json",
+        "--shards=data",
+        "--preset=tiny",
+        "--device=cuda",
+        "--gpus=1",
+        "--lr=1e-3",
+        f"--ckpt={folder}",
+    ]
     return [BUILD / "bin/train", *fixed, *model, *options]
 
 
@@ -77,6 +86,21 @@ def check_resume() -> None:
     assert last.read_bytes() == Path("parts", last.name).read_bytes()
 
 
+def check_nccl() -> None:
+    """A communicator of one rank, and where there are several GPUs, training on all of them."""
+    run(BUILD / "tests/ops-driver", MODULE, "fp32", "a_team_of_one*")
+    ranks = json.loads(run(BUILD / "bin/train", "-q", "--json", "--dry-run", "--device=cuda"))["ranks"]
+    print("  a communicator of one rank passes")
+    if ranks == 1:
+        return
+    expected = losses("alone", "--precision=fp32", "--dropout=0.1")
+    for stage in range(3):
+        options = [f"--gpus={ranks}", f"--zero={stage}", "--precision=fp32", "--dropout=0.1", "--rank-timeout=60"]
+        gap = max(abs(a - b) for a, b in zip(losses(f"zero-{stage}", *options), expected, strict=True))
+        print(f"  {ranks} GPUs at ZeRO stage {stage}: losses within {gap:.1e} of one GPU's")
+        assert gap < 1e-5
+
+
 def check_sanitizer() -> None:
     sanitizer = shutil.which("compute-sanitizer")
     if not sanitizer or REHEARSAL:
@@ -93,7 +117,9 @@ def timed_work() -> Work:
     """GPT-2 124M, in half the rows that we could fit, since PyTorch needs more memory; at most 64."""
     if REHEARSAL:
         return Work(1, 1, 32, 24, 2, 24, WARM_STEPS + 1)
-    plan = json.loads(run(BUILD / "bin/train", "-q", "--json", "--dry-run", "--preset=gpt2", "--device=cuda"))
+    plan = json.loads(
+        run(BUILD / "bin/train", "-q", "--json", "--dry-run", "--preset=gpt2", "--device=cuda", "--gpus=1")
+    )
     return Work(12, 12, 768, 1024, min(64, max(1, plan["config"]["micro-batch"] // 2)), 1024, WARM_STEPS + 18)
 
 
@@ -133,12 +159,13 @@ def outcome_of(check: Callable[[], None]) -> str:
 
 
 def find_libraries() -> None:
-    """The kit's own libraries, and cuBLASLt in this machine's toolkit or in pip's wheels."""
+    """The kit's own libraries, and cuBLASLt and NCCL in this machine's toolkit or in pip's wheels."""
     folders = [os.environ.get("LD_LIBRARY_PATH"), BUILD / "lib"]
     if nvcc := shutil.which("nvcc"):
         folders += Path(nvcc).resolve().parents[1].glob("lib*")
     for packages in site.getsitepackages():
-        folders += {file.parent for file in Path(packages).glob("nvidia/*/lib/libcublasLt.so*")}
+        for name in "cublasLt", "nccl":
+            folders += {file.parent for file in Path(packages).glob(f"nvidia/*/lib/lib{name}.so*")}
     os.environ["LD_LIBRARY_PATH"] = ":".join(str(folder) for folder in folders if folder)
 
 
@@ -156,7 +183,15 @@ if __name__ == "__main__":
         os.chdir(scratch)
         Path("merges.txt").touch()
         make_shards(BUILD / "bin", Path("data"), *(["--merges=merges.txt"] if REHEARSAL else []))
-        for check in check_operations, check_loss_curve, check_resume, check_kernel_times, check_speed, check_sanitizer:
+        for check in (
+            check_operations,
+            check_loss_curve,
+            check_resume,
+            check_nccl,
+            check_kernel_times,
+            check_speed,
+            check_sanitizer,
+        ):
             name, started = check.__name__.removeprefix("check_").replace("_", " "), time.monotonic()
             print(f"== {name}")
             outcomes[name] = outcome_of(check)

@@ -57,4 +57,4 @@ typedef struct {
     int count;
 } TestList;
 
-extern const TestList OPERATION_TESTS, POINTWISE_TESTS, MODEL_TESTS;
+extern const TestList OPERATION_TESTS, POINTWISE_TESTS, TEAM_TESTS, MODEL_TESTS;

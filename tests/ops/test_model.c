@@ -42,7 +42,7 @@ static bool lively_weights(void *context, const Param *param, float *values, Err
 
 static void fill(Subject *subject) {
     Error err;
-    assert_ok(model_fill(subject->model, subject->model->weights, lively_weights, subject, &err), err);
+    assert_ok(model_fill(subject->model, lively_weights, subject, &err), err);
 }
 
 static void subject_open(Subject *subject, Device *on, const ModelConfig *config, ModelRole role, int64_t rows,
@@ -87,9 +87,11 @@ static double weighted_loss(Subject *subject, const Noise *noise) {
 
 static void fetch_gradient(const Subject *subject, int64_t index, float *values) {
     Error err;
-    assert_ok(
-        model_fetch(subject->model, subject->model->gradients, &subject->model->params.items[index], values, &err),
-        err);
+    const Model *model = subject->model;
+    const Param *param = &model->params.items[index];
+    model->device->ops->download(model->device, values, model->gradients + param->offset,
+                                 (size_t)param->count * sizeof *values);
+    assert_ok(model_wait(model, &err), err);
 }
 
 /* Along the gradient itself, where the slope is steepest, and along a random direction. */

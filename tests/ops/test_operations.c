@@ -316,7 +316,8 @@ static void sum_of_squares_matches(void **state) {
 
 static void check_adamw(double norm, double clip, int64_t update) {
     const double clip_value = update == 2 ? 0.3 : 0, scale = update == 2 ? 8 : 1;
-    static const AdamSpan spans[] = {{0, 3, 0.5F}, {128, 70001, 0}, {70144, 131, 0.25F}};
+    static const int64_t offsets[] = {0, 128, 70144};
+    AdamSpan spans[] = {{.count = 3, .weight_decay = 0.5F}, {.count = 70001}, {.count = 131, .weight_decay = 0.25F}};
     describe_case("norm %g, clip %g, update %ld", norm, clip, update);
     const int64_t count = 70400;
     Array weights = random_floats(count, 1), working = random_reals(count, 1), gradients = random_floats(count, 1);
@@ -325,28 +326,21 @@ static void check_adamw(double norm, double clip, int64_t update) {
     upload(v);
     device->ops->upload(device, squares.on_device, &(double){norm * norm * scale * scale}, sizeof(double));
     provide_workspace(extent_of(1, 1, 1));
-    AdamW op = {weights.on_device,
-                gradients.on_device,
-                m.on_device,
-                v.on_device,
-                working.on_device,
-                squares.on_device,
-                spans,
-                COUNT_OF(spans),
-                update,
-                0.1,
-                0.9,
-                0.95,
-                1e-3,
-                clip,
-                clip_value / 8,
+    for (int i = 0; i < COUNT_OF(spans); i++) {
+        spans[i].weights = (float *)weights.on_device + offsets[i];
+        spans[i].gradients = (float *)gradients.on_device + offsets[i];
+        spans[i].first_moment = (float *)m.on_device + offsets[i];
+        spans[i].second_moment = (float *)v.on_device + offsets[i];
+        spans[i].working = (char *)working.on_device + offsets[i] * device->real_size;
+    }
+    AdamW op = {squares.on_device,      spans, COUNT_OF(spans), update, 0.1, 0.9, 0.95, 1e-3, clip, clip_value / 8,
                 update == 2 ? scale : 0};
     device->ops->adamw(device, &op);
 
     const double shrink = clip > 0 && norm > clip ? clip / norm : 1, limit = clip_value ? op.clip_value : INFINITY;
     for (const AdamSpan *span = spans; span < spans + COUNT_OF(spans); span++) {
         AdamRules rules = {op.lr, op.beta1, op.beta2, op.epsilon, span->weight_decay, update};
-        for (int64_t i = span->offset; i < span->offset + span->count; i++) {
+        for (int64_t i = offsets[span - spans], end = i + span->count; i < end; i++) {
             if (isfinite(norm))
                 reference_adamw(&weights.host[i], &m.host[i], &v.host[i],
                                 fmax(-limit, fmin(limit, gradients.host[i] / scale * shrink)), rules);

@@ -34,6 +34,7 @@ cublasStatus_t destroy(Handle handle, Function real_destroy) {
 extern "C" {
 
 void *__wrap_dlopen(const char *name, int flags) {
+    if (strstr(name, "nccl")) return sim::setting("no-nccl") ? __real_dlopen("libnccl.so.absent", flags) : &stand_in;
     if (sim::setting("no-cublas")) return __real_dlopen((std::string("absent/") + name).c_str(), flags);
     return !sim::setting("ask-cublas") || real.load(__real_dlopen(name, flags)) ? &stand_in : nullptr;
 }
@@ -44,7 +45,7 @@ void *__wrap_dlsym(void *library, const char *wanted) {
     if (strcmp(wanted, "cublasLt" #name) == 0) return (void *)cublasLt##name;
     CUBLASLT_FUNCTIONS(X)
 #undef X
-    return nullptr;
+    return sim::nccl_function(wanted);
 }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {

@@ -10,8 +10,6 @@ export LMPIPE_CUDA_MODULE=$BUILD/sim/cuda.so
 # Fails if the command says anything on standard error, as it does when something falls back.
 silently() { "$@" 2>said && same "$(cat said)" ""; }
 on_gpu() { silently train_small --device cuda "$@"; }
-curve() { jq -sc 'map(.loss // .val_loss // empty)' "$1/metrics.jsonl"; }
-tally() { awk -F '\t' -v name="$2" '$2 == name { sum += $1 } END { print sum + 0 }' "$1"; }
 
 operations() {
     LMPIPE_SIM=ask-cublas LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/$1.log "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" "$1"

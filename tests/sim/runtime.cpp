@@ -7,20 +7,21 @@
 #include <memory>
 #include <set>
 #include <stdio.h>
+#include <unistd.h>
 
 struct CUstream_st {
-    std::deque<std::function<void()>> queue;
+    std::deque<sim::Work> queue;
     int64_t done = 0;
+    bool urgent = false;
 
     int64_t queued() const { return done + (int64_t)queue.size(); }
 
-    void run_until(int64_t count) {
-        while (done < count) {
-            const auto work = std::move(queue.front());
-            queue.pop_front();
-            done++;
-            if (!sim::fault_code) work();
+    /* False if it has to wait for another process first. */
+    bool run_until(int64_t count) {
+        for (; done < count; done++, queue.pop_front()) {
+            if (!sim::fault_code && !queue.front()()) return false;
         }
+        return true;
     }
 };
 
@@ -44,10 +45,22 @@ bool is_pinned(const void *memory, size_t bytes) {
     return block != pinned.end() && at + bytes <= block->first + block->second;
 }
 
-cudaError_t finish(cudaStream_t stream) {
+/* With the setting eager-exchanges, an urgent stream runs as early as it can, rather than as late. */
+bool advance(cudaStream_t stream) {
+    bool moves = true;
     sim::expose_device_memory(true);
-    stream->run_until(stream->queued());
+    for (cudaStream_t other : streams) {
+        if (other->urgent && sim::setting("eager-exchanges")) moves &= other->run_until(other->queued());
+    }
+    moves = moves && stream->run_until(stream->queued());
     sim::expose_device_memory(false);
+    if (!moves) usleep(100);
+    return moves;
+}
+
+cudaError_t finish(cudaStream_t stream) {
+    while (!advance(stream)) {
+    }
     return sim::fault_code;
 }
 
@@ -58,7 +71,13 @@ cudaError_t refuse(cudaError_t code, const char *why) {
 
 } // namespace
 
+int sim::current_device;
+
 cudaError_t sim::defer(cudaStream_t stream, std::function<void()> work) {
+    return defer_until_done(stream, [work = std::move(work)] { return work(), true; });
+}
+
+cudaError_t sim::defer_until_done(cudaStream_t stream, Work work) {
     if (!streams.count(stream))
         return refuse(cudaErrorInvalidResourceHandle, "work on the default stream, or on one that is gone");
     stream->queue.push_back(std::move(work));
@@ -87,6 +106,10 @@ cudaError_t cudaGetDeviceCount(int *count) {
     if (sim::setting("driver", CUDART_VERSION) / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
     *count = (int)sim::setting("devices", 1);
     return *count ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaSetDevice(int index) {
+    return index < sim::setting("devices", 1) ? sim::current_device = index, cudaSuccess : cudaErrorInvalidDevice;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int) {
@@ -166,6 +189,15 @@ cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
     return streams.insert(*stream = new CUstream_st), cudaSuccess;
 }
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    return *least = 0, *greatest = -5, cudaSuccess;
+}
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
+    return cudaStreamCreateWithFlags(stream, flags), (*stream)->urgent = priority < 0, cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return advance(stream) ? sim::fault_code : cudaErrorNotReady; }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return sim::tally("waits"), finish(stream); }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -176,12 +208,13 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-    return sim::defer(stream, [recorded = *event] {
-        if (streams.count(recorded.stream)) recorded.stream->run_until(recorded.position);
+    return sim::defer_until_done(stream, [recorded = *event] {
+        return !streams.count(recorded.stream) || recorded.stream->run_until(recorded.position);
     });
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new CUevent_st{}, cudaSuccess; }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return cudaEventCreate(event); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     return *event = {stream, stream->queued()}, cudaSuccess;

@@ -17,7 +17,7 @@ constexpr size_t MOST_SHARED_BYTES = 99 << 10; /* that of the smallest card with
 int64_t setting(const char *name, int64_t otherwise = 0);
 
 /* Adds to a count that goes, with each kernel's launches, to the file LMPIPE_SIM_LOG when the process ends. */
-void tally(const char *name);
+void tally(const char *name, int64_t amount = 1);
 
 /* fibres.cpp */
 
@@ -71,5 +71,14 @@ void forget_copies();
 
 /* Nothing runs until the host waits for that stream, or for one that waits for it. */
 cudaError_t defer(cudaStream_t stream, std::function<void()> work);
+
+/* The same for work that waits for another process: it is tried again until it returns true. */
+using Work = std::function<bool()>;
+cudaError_t defer_until_done(cudaStream_t stream, Work work);
+extern int current_device;
+
+/* nccl.cpp */
+
+void *nccl_function(const char *name);
 
 } // namespace sim

@@ -135,23 +135,16 @@ void pointwise_kernels_reach_the_last_tokens(void **) {
 
 void the_optimizer_reaches_the_last_parameters(void **) {
     compare(2, 1, [](Trial &t) {
-        const AdamSpan span = {0, t.all_rows() * WIDTH, 0.1F};
-        const AdamW op = {t.updated<float>(WIDTH),
-                          t.input<float>(WIDTH),
-                          t.output<float>(WIDTH),
-                          t.output<float>(WIDTH),
-                          t.output(WIDTH),
-                          t.array<double>(1),
-                          &span,
-                          1,
-                          1,
-                          0.1,
-                          0.9,
-                          0.95,
-                          1e-8,
-                          0};
+        const AdamSpan span = {t.updated<float>(WIDTH),
+                               t.input<float>(WIDTH),
+                               t.output<float>(WIDTH),
+                               t.output<float>(WIDTH),
+                               t.output(WIDTH),
+                               t.all_rows() * WIDTH,
+                               0.1F};
+        const AdamW op = {t.array<double>(1), &span, 1, 1, 0.1, 0.9, 0.95, 1e-8, 0};
         gpu_adamw(gpu, &op);
-        gpu_to_reals(gpu, t.output(WIDTH), op.first_moment, span.count);
+        gpu_to_reals(gpu, t.output(WIDTH), span.first_moment, span.count);
     });
 }
 

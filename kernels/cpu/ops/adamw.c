@@ -28,7 +28,7 @@ void cpu_sum_squares(Device *device, double *sum, const float *values, int64_t c
 
 typedef struct {
     const AdamW *op;
-    int64_t offset;
+    const AdamSpan *span;
     float limit;                      /* on each element of the gradient */
     float clip, shrink, step, unbias; /* factors on the gradient, the weight, the update and sqrt(second moment) */
 } Update;
@@ -36,20 +36,21 @@ typedef struct {
 static void update_range(const void *context, int64_t begin, int64_t end) {
     const Update job = *(const Update *)context;
     const AdamW op = *job.op;
+    const AdamSpan span = *job.span;
     const float beta1 = (float)op.beta1, beta2 = (float)op.beta2, rest1 = (float)(1 - op.beta1),
                 rest2 = (float)(1 - op.beta2);
-    for (int64_t i = job.offset + begin, left = end - begin; left > 0; i += LANES, left -= LANES) {
-        Vec g = vec_load_some(op.gradients + i, left) * job.clip;
+    for (int64_t i = begin, left = end - begin; left > 0; i += LANES, left -= LANES) {
+        Vec g = vec_load_some(span.gradients + i, left) * job.clip;
         g = vec_min(vec_max(g, vec_splat(-job.limit)), vec_splat(job.limit));
-        Vec m = vec_load_some(op.first_moment + i, left) * beta1 + g * rest1;
-        Vec v = vec_load_some(op.second_moment + i, left) * beta2 + g * g * rest2;
-        Vec w = vec_load_some(op.weights + i, left) * job.shrink -
+        Vec m = vec_load_some(span.first_moment + i, left) * beta1 + g * rest1;
+        Vec v = vec_load_some(span.second_moment + i, left) * beta2 + g * g * rest2;
+        Vec w = vec_load_some(span.weights + i, left) * job.shrink -
                 job.step * m / (vec_sqrt(v) * job.unbias + (float)op.epsilon);
-        vec_store_some(op.gradients + i, (Vec){0}, left);
-        vec_store_some(op.first_moment + i, m, left);
-        vec_store_some(op.second_moment + i, v, left);
-        vec_store_some(op.weights + i, w, left);
-        if (op.working != op.weights) vec_store_some((float *)op.working + i, w, left);
+        vec_store_some(span.gradients + i, (Vec){0}, left);
+        vec_store_some(span.first_moment + i, m, left);
+        vec_store_some(span.second_moment + i, v, left);
+        vec_store_some(span.weights + i, w, left);
+        if (span.working != span.weights) vec_store_some((float *)span.working + i, w, left);
     }
 }
 
@@ -61,12 +62,12 @@ void cpu_adamw(Device *device, const AdamW *op) {
                   .step = (float)(op->lr / (1 - pow(op->beta1, (double)op->update))),
                   .unbias = (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update)))};
     for (const AdamSpan *span = op->spans; span < op->spans + op->span_count; span++) {
-        job.offset = span->offset;
+        job.span = span;
         job.shrink = (float)(1 - op->lr * span->weight_decay);
         if (isfinite(norm)) {
             cpu_run_ranges(device, span->count, UPDATE_STRIDE, update_range, &job);
         } else {
-            floats_zero(op->gradients + span->offset, span->count);
+            floats_zero(span->gradients, span->count);
         }
     }
 }

@@ -32,4 +32,9 @@ const DeviceOps PER_ISA(cpu_ops) = {
     .head_logits = cpu_head_logits,
     .sum_squares = cpu_sum_squares,
     .adamw = cpu_adamw,
+    .name_team = cpu_name_team,
+    .join = cpu_join,
+    .exchange = cpu_exchange,
+    .settle = cpu_settle,
+    .leave = cpu_leave,
 };

@@ -1,0 +1,86 @@
+/* The processes of one job, each with its device. With one rank, every call here does nothing and succeeds.
+
+   All ranks make the same calls in the same order. Only rank 0 speaks. lmpipe-ranks(7) has the user's side. */
+#pragma once
+
+#include "dist/launcher.h"
+#include "kernels/cpu/mpi.h"
+#include "model/device.h"
+
+#include <stdatomic.h>
+
+typedef struct {
+    int64_t gpus;
+    double timeout;
+    bool alone;
+} RankOptions;
+
+/* Rows for the option table of a Struct that has a RankOptions named `ranks`. */
+#define OPTIONS_RANKS(Struct)                                                                                          \
+    OPTION(Struct, COUNT, ranks.gpus, "gpus", "N", "GPUs of this machine to use (all that are visible)", .min = 1,     \
+           .max = MAX_RANKS, .flags = OPTION_NOT_SAVED),                                                               \
+        OPTION(Struct, DURATION, ranks.timeout, "rank-timeout", "TIME",                                                \
+               "end the job if a rank is silent this long (10m)", .min = 1, .flags = OPTION_NOT_SAVED),                \
+        OPTION(Struct, FLAG, ranks.alone, "alone", NULL, "ignore mpirun, srun or torchrun around this process",        \
+               .flags = OPTION_NOT_SAVED)
+
+typedef struct {
+    const RankOptions *options;
+    const DeviceOptions *device;
+    const char *folder; /* that all ranks see, to meet in */
+    bool only_plans;    /* start and join nobody: `count` is what it would be */
+    const char *pipe;   /* an input that only one process could read, or NULL */
+} RankRequest;
+
+enum { RANKS_BUFFER_BYTES = 4 << 20 };
+
+typedef struct {
+    int rank, count;
+    Device *device; /* NULL in a process that has nothing to do but exit with `status` */
+    int status;
+    DeviceKind kind;
+    void *buffer; /* of RANKS_BUFFER_BYTES on the device, once they have joined; the calls below overwrite it */
+
+    Launch launch;
+    const MpiModule *mpi;
+    const char *made_folder;
+    atomic_long own_step, *step;
+    bool failed_together;
+} Ranks;
+
+/* Finds or starts the other ranks, opens this one's device, and joins them. Call it before any thread is started, and
+   ranks_leave and ranks_finish either way. `ranks` must not move. */
+bool ranks_start(Ranks *ranks, const RankRequest *request, Error *err);
+
+/* Releases nothing, so that the device can first be given its memory back. If this rank failed by itself it stops
+   waiting for the others, and the message gains its rank and step. Returns `ok`, unless leaving fails. */
+bool ranks_leave(Ranks *ranks, bool ok, Error *err);
+void ranks_finish(Ranks *ranks);
+
+/* As in ops.h, but timed: from an exchange to the next wait, each call must follow the last within the timeout. */
+void ranks_exchange(Ranks *ranks, const Transfer *transfers, int64_t count);
+void ranks_show_life(Ranks *ranks);
+bool ranks_wait(Ranks *ranks, Error *err);
+
+/* On the host, and waited for: sums over the ranks; and rank `root`'s bytes to all. */
+bool ranks_sum(Ranks *ranks, double *values, int64_t count, Error *err);
+bool ranks_share(Ranks *ranks, int root, void *data, int64_t bytes, Error *err);
+
+/* Rank 0's value to all. The others get a new one, and all release theirs. */
+bool ranks_share_json(Ranks *ranks, Json **value, Error *err);
+bool ranks_least(Ranks *ranks, int64_t *value, Error *err);
+
+/* Fails on every rank if it failed on any, with the first one's error. */
+bool ranks_agree(Ranks *ranks, bool ok, Error *err);
+
+/* Fails on every rank unless all have the same checksum of `what`. */
+bool ranks_have_same(Ranks *ranks, uint64_t checksum, const char *what, Error *err);
+
+/* This rank's part of `count` things is first .. end. */
+typedef struct {
+    int64_t first, end;
+} Share;
+
+static inline Share ranks_share_of(const Ranks *ranks, int64_t count) {
+    return (Share){count * ranks->rank / ranks->count, count * (ranks->rank + 1) / ranks->count};
+}

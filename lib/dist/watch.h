@@ -1,0 +1,31 @@
+/* The thread that ends a job whose ranks no longer answer each other. A process has one.
+
+   It is the one part of the library that exits, since a rank that is stuck inside MPI or a driver cannot return. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+/* What is kept in `step` when no step is under way. */
+enum { NO_STEP = -1 };
+
+bool watch_start(int rank, int count, double seconds, const atomic_long *step, Error *err);
+
+/* A rank that has waited for half the time then leaves a mark in this folder, so that the missing ones can be named. */
+void watch_mark_in(const char *folder);
+#define WATCH_MARK_PREFIX ".waiting-"
+
+/* Starts the time anew, and stops it. */
+void watch_arm(void);
+void watch_rest(void);
+
+/* Whether the time ran out. The process then has a few seconds left to unwind. */
+bool watch_expired(void);
+
+/* For a signal handler. Launchers answer a rank's death with SIGTERM and then SIGKILL, so unless the ranks soon
+   meet, two of them name the step: one death leaves one of them. */
+void watch_note_termination(void);
+
+void watch_stop(void);

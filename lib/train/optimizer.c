@@ -1,0 +1,162 @@
+#include "train/optimizer.h"
+
+#include "base/arith.h"
+#include "base/checksum.h"
+#include "base/memory.h"
+
+#include <stdlib.h>
+
+const char *const OPTIMIZER_STATES[OPTIMIZER_ARRAYS] = {NULL, "adamw.m", "adamw.v"};
+
+bool optimizer_new(Optimizer *optimizer, const TrainOptions *options, Model *model, Ranks *ranks, Error *err) {
+    *optimizer = (Optimizer){options};
+    const Partition *partition = &optimizer->zero.partition;
+    return zero_new(&optimizer->zero, model, ranks, (int)options->zero, err) &&
+           (optimizer->found_squares = memory_new((size_t)partition->piece_count, sizeof(double), err)) &&
+           (optimizer->spans = memory_new((size_t)partition->part_count, sizeof(AdamSpan), err));
+}
+
+/* Every rank makes room for the largest share, so that one plan holds for all. */
+void optimizer_lay_out(Optimizer *optimizer, Arena *arena) {
+    const Partition *partition = &optimizer->zero.partition;
+    for (int array = arena->device->real_size == sizeof(float); array < OPTIMIZER_ARRAYS; array++)
+        optimizer->arrays[array] = arena_take(arena, FOR_OPTIMIZER, partition->share, sizeof(float));
+    optimizer->squares = arena_take(arena, FOR_OPTIMIZER, partition->piece_count, sizeof(double));
+}
+
+static float *values_of(const Optimizer *optimizer, int array, const Part *part) {
+    float *own = optimizer->arrays[array];
+    return (own ? own + part->piece->at : (float *)zero_weights(&optimizer->zero, part->piece)) + part->within;
+}
+
+typedef struct {
+    Optimizer *optimizer;
+    int array;
+    TensorSource *source;
+    void *context;
+    const Part *next;
+    uint64_t checksum;
+} Filling;
+
+/* Reads a tensor, if this rank needs it, and keeps the parts that it owns. */
+static bool keep_own_parts(void *context, const Param *param, float *values, Error *err) {
+    Filling *filling = context;
+    const Zero *zero = &filling->optimizer->zero;
+    Device *device = zero->model->device;
+    const Part *first = filling->next, *end = zero->partition.parts + zero->partition.part_count;
+    bool needed = filling->array == WEIGHTS_ARRAY;
+    for (; filling->next < end && filling->next->param == param; filling->next++)
+        needed |= zero_owns(zero, filling->next->piece);
+    if (!needed) return true;
+    if (!filling->source(filling->context, param, values, err)) return false;
+    filling->checksum = checksum(values, (size_t)param->count * sizeof *values, filling->checksum);
+    for (const Part *part = first; filling->optimizer->arrays[filling->array] && part < filling->next; part++) {
+        if (zero_owns(zero, part->piece))
+            device->ops->upload(device, values_of(filling->optimizer, filling->array, part), values + part->first,
+                                (size_t)part->count * sizeof *values);
+    }
+    return true;
+}
+
+bool optimizer_fill(Optimizer *optimizer, int array, TensorSource *source, void *context, Error *err) {
+    Model *model = optimizer->zero.model;
+    Ranks *ranks = optimizer->zero.ranks;
+    Filling filling = {optimizer, array, source, context, optimizer->zero.partition.parts};
+    if (array == WEIGHTS_ARRAY)
+        return ranks_agree(ranks, model_fill(model, keep_own_parts, &filling, err), err) &&
+               ranks_have_same(ranks, filling.checksum, "weights", err);
+    float *values = memory_new((size_t)model->params.largest, sizeof *values, err);
+    bool ok = values != NULL;
+    for (int64_t i = 0; ok && i < model->params.count; i++)
+        ok = keep_own_parts(&filling, &model->params.items[i], values, err);
+    free(values);
+    return ranks_agree(ranks, ok, err);
+}
+
+bool optimizer_collect(Optimizer *optimizer, int array, float *values, Error *err) {
+    const Zero *zero = &optimizer->zero;
+    Ranks *ranks = zero->ranks;
+    Device *device = ranks->device;
+    const int64_t most = RANKS_BUFFER_BYTES / sizeof *values;
+    int64_t collected = 0;
+    for (const Part *part = zero->partition.parts; part < zero->partition.parts + zero->partition.part_count; part++) {
+        const bool travels = optimizer->arrays[array] && part->piece->owner,
+                   held = !travels || zero_owns(zero, part->piece);
+        for (int64_t done = 0; done < part->count; done += most) {
+            const Transfer copy = {COPY_BYTES, part->piece->owner,
+                                   held ? values_of(optimizer, array, part) + done : ranks->buffer,
+                                   min64(most, part->count - done) * (int64_t)sizeof *values};
+            if (travels) ranks_exchange(ranks, &copy, 1), device->ops->settle(device, false);
+            if (!ranks->rank) device->ops->download(device, values + collected + done, copy.data, (size_t)copy.bytes);
+        }
+        collected += part->count;
+    }
+    return ranks_wait(ranks, err);
+}
+
+/* In stage 0 every rank has the whole gradient, and rank 0 speaks for all. */
+void optimizer_measure(Optimizer *optimizer) {
+    const Zero *zero = &optimizer->zero;
+    Device *device = zero->model->device;
+    int64_t count = 0;
+    if (!zero->stage && !zero->ranks->rank)
+        device->ops->sum_squares(device, optimizer->squares + count++, zero->model->gradients, zero->plan.floats);
+    for (const Piece *piece = zero->partition.pieces;
+         zero->stage && piece < zero->partition.pieces + zero->partition.piece_count; piece++) {
+        if (zero_owns(zero, piece))
+            device->ops->sum_squares(device, optimizer->squares + count++, zero_gradients(zero, piece), piece->count);
+    }
+    device->ops->download(device, optimizer->found_squares, optimizer->squares, (size_t)count * sizeof(double));
+}
+
+double optimizer_own_squares(const Optimizer *optimizer) {
+    double sum = 0;
+    for (int64_t i = 0; i < optimizer->zero.partition.piece_count; i++) sum += optimizer->found_squares[i];
+    return sum;
+}
+
+static int64_t list_spans(Optimizer *optimizer) {
+    const TrainOptions *options = optimizer->options;
+    const Zero *zero = &optimizer->zero;
+    int64_t count = 0;
+    for (const Part *part = zero->partition.parts; part < zero->partition.parts + zero->partition.part_count; part++) {
+        if (!zero_owns(zero, part->piece)) continue;
+        optimizer->spans[count++] = (AdamSpan){
+            .weights = values_of(optimizer, WEIGHTS_ARRAY, part),
+            .gradients = zero_gradients(zero, part->piece) + part->within,
+            .first_moment = values_of(optimizer, FIRST_MOMENT, part),
+            .second_moment = values_of(optimizer, SECOND_MOMENT, part),
+            .working = (char *)zero_weights(zero, part->piece) + (size_t)part->within * zero->model->device->real_size,
+            .count = part->count,
+            .weight_decay = part->param->rank > 1 || options->decay_all ? (float)options->weight_decay : 0,
+        };
+    }
+    return count;
+}
+
+void optimizer_update(Optimizer *optimizer, const Update *update) {
+    const TrainOptions *options = optimizer->options;
+    Device *device = optimizer->zero.model->device;
+    const AdamW op = {
+        .grad_squares = optimizer->squares,
+        .spans = optimizer->spans,
+        .span_count = list_spans(optimizer),
+        .update = update->number,
+        .lr = update->lr,
+        .beta1 = options->beta1,
+        .beta2 = options->beta2,
+        .epsilon = options->epsilon,
+        .clip = options->clip,
+        .clip_value = options->clip_value,
+        .loss_scale = update->loss_scale,
+    };
+    device->ops->upload(device, optimizer->squares, &update->grad_squares, sizeof update->grad_squares);
+    device->ops->adamw(device, &op);
+    zero_share_weights(&optimizer->zero);
+}
+
+void optimizer_free(Optimizer *optimizer) {
+    zero_free(&optimizer->zero);
+    free(optimizer->found_squares);
+    free(optimizer->spans);
+}

@@ -1,0 +1,156 @@
+#!/usr/bin/env bats
+# Several ranks on the CPU, under real MPI.
+load common
+
+# Open MPI keeps memory to the end, which the leak checker would count.
+MPIRUN=(env "ASAN_OPTIONS=${ASAN_OPTIONS:-}:detect_leaks=0" mpirun --allow-run-as-root --oversubscribe --stdin none
+    --mca pml ob1 --mca btl "self,vader" --mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1)
+TRAIN=(train -q --shards data "${SMALL[@]}" --threads 1)
+
+# Five rows, which no count but one divides, in passes that leave some ranks out of the last.
+UNEVEN=(--layers 3 --batch-tokens 80 --micro-batch 1 --dropout 0.1 --clip 0.5 --val-every 4 --val-tokens 100)
+
+on_ranks() { "${MPIRUN[@]}" -n "$1" "${TRAIN[@]}" "${@:2}"; }
+
+start_long_run() {
+    "${MPIRUN[@]}" -n 3 "${TRAIN[@]}" --ckpt out --steps 100000 --zero 1 --ckpt-every 20 --keep 2 "$@" 2>said 3>&- &
+    job=$!
+    wait_until has_steps out 45
+}
+
+teardown() { processes train | xargs -r kill -KILL; }
+
+@test "1, 2 and 3 ranks at every ZeRO stage give the same losses and norms" {
+    make_data && train_small --ckpt alone "${UNEVEN[@]}"
+    for run in 1:2 2:0 2:1 2:2 3:0 3:1 3:2; do
+        on_ranks "${run%:*}" --zero "${run#*:}" --ckpt "$run" "${UNEVEN[@]}"
+        near "$(curve "$run")" "$(curve alone)" 1e-5
+        near "$(metric "$run" grad_norm)" "$(metric alone grad_norm)" 1e-5
+        same "$(metric "$run" val_tokens)" "[100,100,100]"
+        same "$(ls -A "$run")" "$(ls -A alone)"
+    done
+}
+
+@test "more ranks than rows, an untied head and recomputing change nothing" {
+    local options=(--batch-tokens 32 --untied-head --no-bias --no-projection --recompute --steps 4)
+    make_data && train_small --ckpt alone "${options[@]}"
+    on_ranks 3 --zero 2 --ckpt three "${options[@]}"
+    near "$(curve three)" "$(curve alone)" 1e-5
+}
+
+@test "a run saved on 2 ranks goes on with 3 and with 1, and on 2 keeps its bits" {
+    make_data && on_ranks 2 --zero 2 --ckpt whole "${UNEVEN[@]}"
+    on_ranks 2 --zero 2 --ckpt two "${UNEVEN[@]}" --stop-after 5
+    cp -R two three && cp -R two one
+    on_ranks 2 --zero 2 --ckpt two "${UNEVEN[@]}"
+    on_ranks 3 --zero 1 --ckpt three "${UNEVEN[@]}"
+    train_small --ckpt one "${UNEVEN[@]}"
+    same "$(digest two)" "$(digest whole)"
+    for run in three one; do near "$(curve $run)" "$(curve whole)" 1e-5; done
+}
+
+@test "only rank 0 logs, prints and samples" {
+    make_data
+    run -0 --separate-stderr on_ranks 2 --ckpt out --quiet=no --json --prompt the --sample-tokens 3 --val-every 0
+    same "$(grep -c '^model' <<<"$stderr") $(grep -c finished <<<"$stderr") ${#lines[@]}" "1 1 13"
+    same "$output" "$(cat out/metrics.jsonl)"
+}
+
+@test "evaluate on 3 ranks counts each item once" {
+    make_data && train_small --ckpt out
+    sentences 7 | jq -Rc '{query: ., choices: ["the cat", "sat on"], gold: 0}' >items.jsonl
+    for task in "loss --stride 5" "hellaswag --data items.jsonl --per-item"; do
+        # shellcheck disable=SC2206 # several words
+        local command=(evaluate -q --json --threads 1 --task $task out)
+        near "$("${MPIRUN[@]}" -n 3 "${command[@]}" | jq -sc '[.. | numbers]')" "$("${command[@]}" | jq -sc '[.. | numbers]')" 1e-5
+    done
+    refused 2 "several ranks cannot all read -" "${MPIRUN[@]}" -n 2 evaluate --task loss --data - out
+}
+
+@test "ranks with other options, data or weights are refused, once" {
+    make_data && make_data other 300
+    differing() { "${MPIRUN[@]}" -n 1 "${TRAIN[@]}" --ckpt out "${@:1:2}" : -n 1 "${TRAIN[@]}" --ckpt out "${@:3}"; }
+    refused 1 "rank 1: --val-every on rank 0 is 2 and here 3" differing --val-every 2 --val-every 3
+    same "$(grep -c ^train: <<<"$stderr")" 1
+    refused 1 "rank 1: it does not have the same data as rank 0" differing --seed 0 --shards other
+    [[ ! -e out ]]
+
+    mkdir a b && train_small --ckpt a/start && train_small --ckpt b/start --seed 1
+    local tune=(train -q --shards "$PWD/data" --ckpt "$PWD/out" --init start --batch-tokens 96)
+    refused 1 "the same weights as rank 0" "${MPIRUN[@]}" -n 1 -wdir a "${tune[@]}" : -n 1 -wdir b "${tune[@]}"
+}
+
+@test "a signal to one rank makes all save or pause, and so does the time limit" {
+    make_data && start_long_run --ckpt-every 0
+    kill -USR1 "$(processes train 1)"
+    wait_until compgen -G 'out/step_*.bin'
+    kill -TERM "$(processes train 2)"
+    ends_with 75 "$job"
+    same "$(ckpt-inspect --json out | jq .step)" "$(metric out step | jq max)"
+    run -75 on_ranks 2 --ckpt timed --steps 100000 --max-time 1
+    same "$(ckpt-inspect --json timed | jq .step)" "$(metric timed step | jq max)"
+}
+
+@test "all ranks skip a bad step, and stop together when the run diverges" {
+    make_data
+    refused 1 "the run diverged" on_ranks 2 --zero 2 --ckpt out --lr 1e15 --clip 0 --max-skips 2
+    same "$(grep -c diverged <<<"$stderr")" 1
+}
+
+@test "a killed rank ends the job, which names the step and leaves no process" {
+    make_data && start_long_run
+    kill -KILL "$(processes train 0)"
+    ends_with 137 "$job"
+    grep -E 'rank 1 got SIGTERM in step [0-9]+|rank [12], step [0-9]+' said
+    wait_until no_process train
+    on_ranks 2 --ckpt out --steps 100000 --stop-after 1
+}
+
+@test "a stopped rank is named, and ends the job" {
+    make_data && start_long_run --rank-timeout 3
+    kill -STOP "$(processes train 1)"
+    ends_with 1 "$job"
+    grep -E 'has waited 3s in step [0-9]+ for rank 1, so the job ends' said
+    wait_until no_process train
+    on_ranks 2 --ckpt out --steps 100000 --stop-after 1
+    same "$(find out -name '.*')" ""
+}
+
+@test "a launcher that cannot be served is refused, unless --alone says to ignore it" {
+    make_data
+    refused 1 "torchrun started 2 ranks, but on the CPU" env RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 "${TRAIN[@]}" --ckpt out
+    refused 1 "LOCAL_RANK is not set" env RANK=0 WORLD_SIZE=2 "${TRAIN[@]}" --ckpt out
+    refused 1 "RANK is '2', but must be from 0 to 1" env RANK=2 WORLD_SIZE=2 "${TRAIN[@]}" --ckpt out
+    refused 2 "mpirun -n 2 starts ranks on the CPU" train_small --ckpt out --device cpu --gpus 2
+    refused 2 "leave --gpus out" on_ranks 2 --ckpt out --gpus 2
+    mkdir bin && cp "$(command -v train)" bin
+    refused 1 "started by mpirun, but this build has no MPI" "${MPIRUN[@]}" -n 2 bin/train --shards data --ckpt out
+    refused 1 "started by srun, but this build has no MPI" env SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=2 bin/train --shards data --ckpt out
+    [[ ! -e out ]]
+    RANK=1 LOCAL_RANK=1 WORLD_SIZE=2 train_small --ckpt out --alone
+    SLURM_NTASKS=8 SLURM_PROCID=0 train_small --ckpt batch
+    same "$(digest out)" "$(digest batch)"
+}
+
+# GPT-2 124M has 124,475,904 floats with its padding, 85,054,464 of them in 12 blocks.
+@test "a dry run gives memory and traffic for any number of ranks" {
+    plan() { train -q --json --dry-run --device cpu --preset gpt2 --micro-batch 16 --gpus 8 --zero "$1" | jq ".$2"; }
+    local all=124475904 blocks=85054464
+    near "$(($(plan 0 memory_bytes) - $(plan 1 memory_bytes)))" $((all * 8 * 7 / 8)) 10000
+    near "$(($(plan 1 memory_bytes) - $(plan 2 memory_bytes)))" $((4 * (blocks - blocks / 6 - blocks / 8))) 3000000
+    same "$(plan 0 ranks) $(plan 0 bytes_sent)" "8 $((all * 8 * 7 / 8))"
+    same "$(plan 2 bytes_sent)" $(((all * 8 + 3 * blocks * 4) * 7 / 8))
+}
+
+@test "the Slurm script requeues a paused run, and only that" {
+    make_data && mkdir bin
+    printf '#!/bin/sh\nshift 2\nexec "$@"\n' >bin/srun
+    printf '#!/bin/sh\necho "$@" >>asked\n' >bin/scontrol
+    chmod +x bin/*
+    local script=(env "PATH=$PWD/bin:$PATH" SLURM_JOB_ID=7 "$ROOT/pipelines/slurm.sh" "${TRAIN[@]:1}")
+    "${script[@]}" --ckpt finished
+    run -1 "${script[@]}" --ckpt finished --seed 1
+    [[ ! -e asked ]]
+    "${script[@]}" --ckpt out --steps 100000 --max-time 0.5
+    same "$(cat asked)" "requeue 7"
+}

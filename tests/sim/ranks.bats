@@ -1,0 +1,120 @@
+#!/usr/bin/env bats
+# Several simulated GPUs, joined by the stand-in for NCCL.
+# shellcheck disable=SC2030,SC2031 # what a test exports is for that test alone
+load ../cli/common
+
+SMALL=(--layers 3 --heads 1 --width 32 --context 16 --batch-tokens 80 --micro-batch 2 --steps 4 --lr 2e-3 --clip 0.5
+    --dropout 0.1 --val-tokens 50 --precision fp32 --device cuda)
+TRAIN=(train -q --shards data "${SMALL[@]}")
+export LMPIPE_CUDA_MODULE=${LMPIPE_BUILD:-$ROOT/build}/sim/cuda.so LMPIPE_SIM=devices=2
+
+teardown() { processes train | xargs -r kill -KILL; }
+
+start_long_run() {
+    LMPIPE_SIM=devices=3 LMPIPE_SIM_LOG=log "${TRAIN[@]}" --ckpt out --steps 100000 "$@" 2>said 3>&- &
+    job=$!
+    wait_until has_steps out 2
+    mapfile -t children < <(pgrep -P "$job")
+}
+
+# by_hand RANK_VARIABLE LOCAL_RANK_VARIABLE ARGUMENT...: two ranks, as a launcher without MPI starts them.
+by_hand() {
+    env "$1=1" "$2=1" "${@:3}" 3>&- &
+    env "$1=0" "$2=0" "${@:3}"
+    wait $!
+}
+
+@test "two GPUs give one GPU's losses at every stage, whether exchanges run early or late" {
+    make_data && train_small --ckpt alone --gpus 1
+    for stage in 0 1 2; do
+        LMPIPE_SIM_LOG=log train_small --ckpt late$stage --gpus 2 --zero $stage
+        LMPIPE_SIM=devices=2,eager-exchanges train_small --ckpt early$stage --zero $stage
+        near "$(curve late$stage)" "$(curve alone)" 1e-5
+        same "$(digest early$stage)" "$(digest late$stage)"
+        same "$(ls -A late$stage)" "$(ls -A alone)"
+    done
+    same "$(tally log 'communicators destroyed') $(tally log 'communicators aborted')" "6 0"
+}
+
+@test "sharded master weights in bf16 save and resume on any number of GPUs" {
+    make_data && train_small --ckpt whole --precision bf16 --zero 0
+    train_small --ckpt parts --precision bf16 --zero 1 --stop-after 2
+    cp -R parts three
+    train_small --ckpt parts --precision bf16 --zero 1
+    LMPIPE_SIM=devices=3 train_small --ckpt three --precision bf16 --zero 2
+    near "$(curve parts)" "$(curve whole)" 1e-5
+    near "$(curve three)" "$(curve whole)" 5e-3
+}
+
+@test "gradients travel once a step, or under stage 2 in every pass, as the plan says" {
+    make_data
+    for stage in 0 2; do
+        for steps in 1 2; do LMPIPE_SIM_LOG=$stage-$steps.log train_small --ckpt $stage-$steps --zero $stage --steps $steps --val-every 0; done
+        added=$(($(tally $stage-2.log 'bytes exchanged') - $(tally $stage-1.log 'bytes exchanged')))
+        # In a ring of two, each rank sends the whole of an all-reduce, and half of anything else.
+        near $((added / (stage ? 4 : 2))) "$(train_small --dry-run --json --zero $stage | jq .bytes_sent)" 100
+    done
+}
+
+@test "torchrun's and srun's ranks meet in the run folder, whatever a dead launch left there" {
+    make_data && train_small --ckpt own
+    mkdir torch && printf %0128d 0 >torch/.launch-0000000000000000-1
+    WORLD_SIZE=2 by_hand RANK LOCAL_RANK "${TRAIN[@]}" --ckpt torch
+    SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=5 by_hand SLURM_PROCID SLURM_LOCALID "${TRAIN[@]}" --ckpt slurm
+    same "$(digest torch) $(digest slurm) $(find torch slurm -name '.*')" "$(digest own) $(digest own) "
+    refused 1 "rank 1 did not turn up" env WORLD_SIZE=2 RANK=0 LOCAL_RANK=0 "${TRAIN[@]}" --ckpt none --rank-timeout 1
+    [[ ! -e none ]]
+}
+
+@test "under mpirun the id travels by MPI" {
+    make_data && train_small --ckpt own
+    mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo -n 2 "${TRAIN[@]}" --ckpt mpi
+    same "$(digest mpi)" "$(digest own)"
+}
+
+@test "evaluate uses every GPU, but one for a pipe" {
+    make_data && train_small --ckpt out
+    score() { evaluate -q --json --precision fp32 --task loss --limit 150 "$@" out | jq -c '[.items, .loss]'; }
+    near "$(LMPIPE_SIM_LOG=log score)" "$(score --gpus 1)" 1e-6
+    same "$(tally log 'communicators destroyed')" 2
+    same "$(sentences 30 | tokenize_bytes | score --data - | jq first)" 150
+}
+
+@test "too few GPUs, two ranks on one, and a missing NCCL are named" {
+    make_data
+    refused 1 "--gpus 3, but this machine shows 2 GPUs" train_small --ckpt out --gpus 3
+    LMPIPE_SIM=devices=1 WORLD_SIZE=2 refused 1 "Duplicate GPU" by_hand RANK LOCAL_RANK "${TRAIN[@]}" --ckpt out --rank-timeout 5
+    export LMPIPE_SIM=devices=2,no-nccl
+    refused 1 "--gpus 2: cannot load NCCL" train_small --ckpt out --gpus 2
+    refused 0 "using only one GPU: cannot load NCCL" train_small --ckpt out
+}
+
+@test "a signal to the launching process pauses all ranks" {
+    make_data && start_long_run
+    kill -TERM "$job"
+    ends_with 75 "$job"
+    same "$(ckpt-inspect --json out | jq .step)" "$(metric out step | jq max)"
+}
+
+@test "a killed rank is named with its step, and the others abort" {
+    make_data && start_long_run
+    kill -KILL "${children[1]}"
+    ends_with 1 "$job"
+    grep -E 'rank 1 died of signal 9 \(Killed\) in step [0-9]+' said
+    no_process train
+    (($(tally log 'communicators aborted') > 0))
+}
+
+@test "a stopped rank is named with its step, and killed" {
+    make_data && start_long_run --rank-timeout 3
+    kill -STOP "${children[2]}"
+    ends_with 1 "$job"
+    grep -E 'has waited 3s in step [0-9]+ for rank 2,' said
+    no_process train
+}
+
+@test "the ranks die with the process that launched them" {
+    make_data && start_long_run
+    kill -KILL "$job"
+    wait_until no_process train
+}
