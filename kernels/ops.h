@@ -27,13 +27,14 @@ typedef struct Device Device;
 typedef enum { PRECISION_AUTO, PRECISION_FP32, PRECISION_TF32, PRECISION_BF16, PRECISION_FP16 } Precision;
 #define PRECISION_CHOICES "auto|fp32|tf32|bf16|fp16"
 
-/* out = token_table[id] + position_table[first_position + place in the row] */
+/* out = token_table[id] + position_table[position] */
 typedef struct {
     void *out;                  /* (N, width) */
     const int32_t *ids;         /* (N) */
     const void *token_table;    /* (vocabulary, width) */
     const void *position_table; /* (context, width), or NULL */
-    int64_t rows, length, width, first_position;
+    int64_t rows, length, width;
+    const int32_t *positions; /* (N), with no backward pass; or NULL for the place in the row */
 } Embed;
 
 typedef struct {
@@ -104,7 +105,8 @@ typedef struct {
 typedef struct {
     void *qkv;          /* (N, 3, heads, head_size) */
     const float *turns; /* (position, 2, head_size / 2): the cosines, then the sines */
-    int64_t rows, length, heads, head_size, first_position;
+    int64_t rows, length, heads, head_size;
+    const int32_t *positions; /* as in Embed */
     bool back;
 } Rope;
 
@@ -123,11 +125,24 @@ typedef struct {
     const void *d_out;
 } AttentionGrad;
 
-/* One layer's keys and values for one sequence. */
+enum { STRAND_STRETCHES = 3 };
+
+/* Neighbouring tokens of a pass that continue one sequence. The keys of that sequence are some stretches of the cache,
+   end to end, any of which other strands may share. The last stretch ends with these tokens' own. */
+typedef struct {
+    int32_t first, count;
+    struct {
+        int32_t slot, count;
+    } stretches[STRAND_STRETCHES];
+} Strand;
+
+/* One layer's keys and values, and how the tokens of a pass use them. */
 typedef struct {
     void *entries; /* 2 x capacity x heads x head_size reals, laid out as the device likes */
     int64_t capacity;
-    int64_t past; /* positions that it already holds */
+    const int32_t *slots; /* (N): where each token's go */
+    const Strand *strands;
+    int64_t strand_count, longest; /* the most tokens in a strand */
 } KeyValueCache;
 
 /* The output layer: logits = in weight^T. Rows of `weight` past `vocab` are padding: zero, and never scored. */
@@ -225,7 +240,7 @@ typedef struct {
     void (*attention)(Device *, const Attention *);
     void (*attention_backward)(Device *, const Attention *, const AttentionGrad *);
 
-    /* One row that continues the cached sequence: it joins the cache and attends to all of it. No log_sums. */
+    /* One row of strands. All its tokens join the cache, and then each attends to its sequence. No log_sums. */
     void (*attention_cached)(Device *, const Attention *, const KeyValueCache *);
 
     void (*head_loss)(Device *, const Head *, const HeadLoss *);

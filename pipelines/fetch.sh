@@ -39,6 +39,18 @@ fetch() { # FILE CHECKSUM URL
     mv "$partial" "$1"
 }
 
+# OLMo's files hold a request for each choice, and each request repeats its item.
+extract_items() { # ARCHIVE FILE
+    [ ! -e "$2" ] || return 0
+    command -v jq >/dev/null || stop "unpacking $1 needs jq"
+    partial=$2.partial.$$
+    trap 'rm -f "$partial" "$partial.all"' EXIT
+    gzip -dc "$1" | jq -c '.doc // error("a request without its doc")' >"$partial.all" || stop "cannot unpack $1"
+    uniq "$partial.all" >"$partial"
+    rm "$partial.all"
+    mv "$partial" "$2"
+}
+
 case ${1:-} in
 -h | --help) usage && exit ;;
 '') usage >&2 && exit 2 ;;
@@ -48,7 +60,9 @@ for name; do
 done
 for wanted; do
     while read -r name file checksum url; do
-        [ "$name" != "$wanted" ] || fetch "$folder/$file" "$checksum" "$url"
+        [ "$name" = "$wanted" ] || continue
+        fetch "$folder/$file" "$checksum" "$url"
+        case $file in *.requests.gz) extract_items "$folder/$file" "$folder/${file%.requests.gz}.jsonl" ;; esac
     done <"$sources"
     echo "fetch.sh: $wanted is in $folder" >&2
 done

@@ -41,6 +41,7 @@ for group; do
         program openmpi-bin mpirun
         program procps pgrep
         program jq jq
+        program gnuplot-nox gnuplot
         program zstd zstd
         program xz-utils xz
         program bzip2 bzip2

@@ -5,7 +5,7 @@ OPS_DRIVER := $(BUILD)/tests/ops-driver
 WIDE_MODULE := $(BUILD)/tests/wide.so
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
-# Public files for check-reference; pipelines/fetch.sh gets what it can of those that are not there.
+# Public files for check-reference and bench; pipelines/fetch.sh gets what it can of those that are not there.
 DATA ?= ../shared/data
 FETCHED := $(or $(LMPIPE_DATA),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lmpipe)
 
@@ -108,3 +108,4 @@ bench:
 	tests/venv.sh reference python tests/bench/tokenizing.py $(BUILD)/bin "$(FETCHED)/gpt2"
 	tests/venv.sh reference python tests/bench/training.py $(BUILD)/bin
 	tests/venv.sh reference python tests/bench/ranks.py $(BUILD)/bin
+	tests/venv.sh reference python tests/bench/evaluating.py $(BUILD)/bin "$(FETCHED)" "$(DATA)"

@@ -1,4 +1,4 @@
-/* Attention: the choice of kernel, and the small steps around it. A cache is laid out as (position, 2, width). */
+/* Attention: the choice of kernel, and the small steps around it. */
 #include "kernels/cuda/attention.cuh"
 
 namespace {
@@ -22,12 +22,8 @@ template <typename P> __global__ void find_deltas(Attending all) {
 
 template <typename P> __global__ void join_cache(KeyValueCache cache, const void *qkv, int64_t length, int64_t width) {
     const int64_t at = thread_item() * P::SIZE, token = at / (2 * width);
-    if (token < length) P::load(qkv, at + (token + 1) * width).store(cache.entries, cache.past * 2 * width + at);
-}
-
-Attending within_rows(const Device *device, const Attention &op) {
-    const int64_t width = op.heads * op.head_size;
-    return {op, static_cast<const char *>(op.qkv) + width * device->real_size, 3 * width, 0, {}, nullptr};
+    if (token < length)
+        P::load(qkv, at + (token + 1) * width).store(cache.entries, (cache.slots[token] - token) * 2 * width + at);
 }
 
 void forward(Gpu *gpu, const Attending &all) {
@@ -36,13 +32,11 @@ void forward(Gpu *gpu, const Attending &all) {
 
 } // namespace
 
-void gpu_attention(Device *device, const Attention *op) { forward(gpu_of(device), within_rows(device, *op)); }
+void gpu_attention(Device *device, const Attention *op) { forward(gpu_of(device), {*op}); }
 
 void gpu_attention_backward(Device *device, const Attention *op, const AttentionGrad *grad) {
     Gpu *gpu = gpu_of(device);
-    Attending all = within_rows(device, *op);
-    all.grad = *grad;
-    all.deltas = static_cast<float *>(device->workspace);
+    const Attending all = {*op, {}, *grad, static_cast<float *>(device->workspace)};
     with_packs(gpu, op->head_size, [&](auto pack) {
         launch<find_deltas<decltype(pack)>>(gpu, "attention: deltas",
                                             thread_each(op->rows * op->length * op->heads * DELTA_LANES), all);
@@ -58,9 +52,7 @@ void gpu_attention_cached(Device *device, const Attention *op, const KeyValueCac
         launch<join_cache<P>>(gpu, "attention: cache", thread_each(op->length * 2 * width / P::SIZE), *cache, op->qkv,
                               op->length, width);
     });
-    Attending all = {*op, cache->entries, 2 * width, (int)cache->past, {}, nullptr};
-    all.op.log_sums = nullptr;
-    (gpu->fast[DECODE_ATTENTION] && op->length <= FEW_QUERIES ? decode_forward : forward)(gpu, all);
+    (gpu->fast[DECODE_ATTENTION] && cache->longest <= FEW_QUERIES ? decode_forward : forward)(gpu, {*op, *cache});
 }
 
 int64_t attention_workspace(const Extent *extent) {

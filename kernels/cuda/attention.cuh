@@ -12,14 +12,15 @@
 
 #include "kernels/cuda/reduce.cuh"
 
-/* Query i stands at position past + i, and attends to the keys up to there. */
 struct Attending {
     Attention op;
-    const void *keys; /* the first key; a position's values lie `width` after its keys */
-    int64_t key_stride;
-    int past;
+    KeyValueCache cache; /* without entries, attention is within rows */
     AttentionGrad grad;
     float *deltas; /* as log_sums */
+
+    /* Of rows, or of strands. */
+    int64_t heads() const { return (cache.entries ? cache.strand_count : op.rows) * op.heads; }
+    int64_t longest() const { return cache.entries ? cache.longest : op.length; }
 };
 
 /* One head's vectors along one row. */
@@ -31,18 +32,21 @@ template <typename Real> struct Rows {
 };
 
 /* `index` is row * heads + head. */
-template <typename Real> struct OneHead {
+template <typename Stored> struct OneHead {
+    using Real = Stored;
+    static constexpr bool CACHED = false;
     const Attending &all;
     int64_t index;
 
-    INLINE Rows<Real> q() const { return rows(all.op.qkv, 3 * width(), 0, 0); }
-    INLINE Rows<Real> k() const { return rows(all.keys, all.key_stride, 0, all.past); }
-    INLINE Rows<Real> v() const { return rows(all.keys, all.key_stride, 1, all.past); }
-    INLINE Rows<Real> out() const { return rows(all.op.out, width(), 0, 0); }
-    INLINE Rows<Real> d_out() const { return rows(all.grad.d_out, width(), 0, 0); }
-    INLINE Rows<Real> d_q() const { return rows(all.grad.d_qkv, 3 * width(), 0, 0); }
-    INLINE Rows<Real> d_k() const { return rows(all.grad.d_qkv, 3 * width(), 1, 0); }
-    INLINE Rows<Real> d_v() const { return rows(all.grad.d_qkv, 3 * width(), 2, 0); }
+    INLINE int past() const { return 0; }
+    INLINE Rows<Real> q() const { return rows(all.op.qkv, 3 * width(), 0); }
+    INLINE Rows<Real> k() const { return rows(all.op.qkv, 3 * width(), 1); }
+    INLINE Rows<Real> v() const { return rows(all.op.qkv, 3 * width(), 2); }
+    INLINE Rows<Real> out() const { return rows(all.op.out, width(), 0); }
+    INLINE Rows<Real> d_out() const { return rows(all.grad.d_out, width(), 0); }
+    INLINE Rows<Real> d_q() const { return rows(all.grad.d_qkv, 3 * width(), 0); }
+    INLINE Rows<Real> d_k() const { return rows(all.grad.d_qkv, 3 * width(), 1); }
+    INLINE Rows<Real> d_v() const { return rows(all.grad.d_qkv, 3 * width(), 2); }
     INLINE float *log_sums() const { return all.op.log_sums + index * all.op.length; }
     INLINE float *deltas() const { return all.deltas + index * all.op.length; }
 
@@ -58,10 +62,58 @@ template <typename Real> struct OneHead {
   private:
     INLINE int64_t width() const { return all.op.heads * all.op.head_size; }
 
-    INLINE Rows<Real> rows(const void *array, int64_t stride, int part, int past) const {
+    INLINE Rows<Real> rows(const void *array, int64_t stride, int part) const {
         const int64_t start =
             index / all.op.heads * all.op.length * stride + part * width() + index % all.op.heads * all.op.head_size;
-        return {(Real *)array + start, (int)stride, past + (int)all.op.length};
+        return {(Real *)array + start, (int)stride, (int)all.op.length};
+    }
+};
+
+/* One head's keys or values along a strand's sequence. */
+template <typename Real> struct CachedRows {
+    Real *data;
+    int stride, count;
+    int second, third, slots[STRAND_STRETCHES]; /* where two stretches start, and each one's slot less its start */
+
+    INLINE Real *operator[](int position) const {
+        return data + (int64_t)(position + (position < second  ? slots[0]
+                                            : position < third ? slots[1]
+                                                               : slots[2])) *
+                          stride;
+    }
+};
+
+/* `index` is strand * heads + head. Query i stands at position past() + i. A cache is laid out as (slot, 2, width). */
+template <typename Stored> struct StrandHead {
+    using Real = Stored;
+    static constexpr bool CACHED = true;
+    const Attending &all;
+    int64_t index;
+    Strand strand = all.cache.strands[index / all.op.heads];
+
+    INLINE int past() const { return k().count - strand.count; }
+    INLINE Rows<Real> q() const { return rows(all.op.qkv, 3); }
+    INLINE Rows<Real> out() const { return rows(all.op.out, 1); }
+    INLINE CachedRows<Real> k() const { return cached(0); }
+    INLINE CachedRows<Real> v() const { return cached(1); }
+
+  private:
+    INLINE int width() const { return (int)(all.op.heads * all.op.head_size); }
+    INLINE int64_t column() const { return index % all.op.heads * all.op.head_size; }
+
+    INLINE Rows<Real> rows(const void *array, int parts) const {
+        return {(Real *)array + (int64_t)strand.first * parts * width() + column(), parts * width(), strand.count};
+    }
+
+    INLINE CachedRows<Real> cached(int64_t part) const {
+        const auto &stretch = strand.stretches;
+        const int second = stretch[0].count, third = second + stretch[1].count;
+        return {(Real *)all.cache.entries + part * width() + column(),
+                2 * width(),
+                third + stretch[2].count,
+                second,
+                third,
+                {stretch[0].slot, stretch[1].slot - second, stretch[2].slot - third}};
     }
 };
 
@@ -74,5 +126,5 @@ void flash_backward(Gpu *gpu, const Attending &all);
 void tiled_forward(Gpu *gpu, const Attending &all);
 void tiled_backward(Gpu *gpu, const Attending &all);
 
-/* For a few queries and many keys. It keeps no log sums. */
+/* For strands of a few queries and many keys. */
 void decode_forward(Gpu *gpu, const Attending &all);

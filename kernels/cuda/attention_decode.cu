@@ -22,9 +22,10 @@ template <typename P> INLINE float dot(const void *a, const void *b, int64_t siz
 template <typename P> __global__ void attend_one_query(Attending all, int slabs) {
     using Real = typename P::Real;
     const Attention &op = all.op;
-    const OneHead<Real> head = {all, blockIdx.x / slabs / op.length};
-    const Rows<Real> k = head.k(), v = head.v();
-    const int query = (int)(blockIdx.x / slabs % op.length), keys = all.past + query + 1;
+    const StrandHead<Real> head = {all, blockIdx.x / slabs / all.cache.longest};
+    const auto k = head.k(), v = head.v();
+    const int query = (int)(blockIdx.x / slabs % all.cache.longest), keys = head.past() + query + 1;
+    if (query >= head.q().count) return;
     const int thread = threadIdx.x, group = thread / SLAB, column = blockIdx.x % slabs * SLAB + thread % SLAB;
     Shared &shared = shared_as<Shared>();
 
@@ -56,6 +57,6 @@ void decode_forward(Gpu *gpu, const Attending &all) {
     const int slabs = (int)ceil_div(all.op.head_size, SLAB);
     with_packs(gpu, all.op.head_size, [&](auto pack) {
         launch<attend_one_query<decltype(pack)>>(
-            gpu, "decode attention", {all.op.heads * all.op.length * slabs, BLOCK, sizeof(Shared)}, all, slabs);
+            gpu, "decode attention", {all.heads() * all.longest() * slabs, BLOCK, sizeof(Shared)}, all, slabs);
     });
 }

@@ -6,10 +6,12 @@ namespace {
 
 /* Taller strips use each loaded fragment more often. These are as tall as registers allow, and keep shared memory
    within the 99 KB of the smallest card. The launch bounds ask for two blocks at once, or ptxas spills to fit three. */
-template <typename Stored, int HEAD_SIZE, bool BACKWARD, bool WITH_DROPOUT> struct Geometry {
-    using Real = Stored;
+template <typename Viewed, int HEAD_SIZE, bool BACKWARD, bool WITH_DROPOUT> struct Geometry {
+    using Head = Viewed;
+    using Real = typename Head::Real;
     static constexpr bool DROPS = WITH_DROPOUT;
-    static constexpr int SIZE = HEAD_SIZE, STRIP = SIZE <= 64 && !DROPS ? 32 : 16, OWN = TENSOR_WARPS * STRIP;
+    static constexpr int SIZE = HEAD_SIZE, STRIP = SIZE <= 64 && !DROPS && !Head::CACHED ? 32 : 16,
+                         OWN = TENSOR_WARPS * STRIP;
     static constexpr int STEP = !BACKWARD ? 64 : SIZE == 128 && DROPS ? 16 : 32;
     using Scores = Strip<Real, STRIP, STEP>;
     using Vectors = Strip<Real, STRIP, SIZE>;
@@ -27,11 +29,11 @@ template <typename Stored, int HEAD_SIZE, bool BACKWARD, bool WITH_DROPOUT> stru
 
 /* Streams the keys and values that the queries from `own` attend to, and calls use(scores, stage, first) with their
  * scores. */
-template <typename G, typename Use> INLINE void each_key_tile(const OneHead<typename G::Real> &head, int own, Use use) {
+template <typename G, typename Use> INLINE void each_key_tile(const typename G::Head &head, int own, Use use) {
     using Scores = typename G::Scores;
     auto &shared = shared_as<typename G::Shared>();
     const auto k = head.k(), v = head.v();
-    const int position = head.all.past + own, earliest = position + Scores::first_row();
+    const int position = head.past() + own, earliest = position + Scores::first_row();
     stream_tiles<G::STEP>(
         shared.stages, 0, min(position + G::OWN, k.count),
         [&](auto &stage, int first) { stage.scored.fetch(k, first), stage.weighed.fetch(v, first); },
@@ -49,7 +51,7 @@ template <typename G, typename Use> INLINE void each_key_tile(const OneHead<type
 
 /* Calls `apply` with each score's place and its dropout factor. The block's rows are queries, or else keys. */
 template <typename G, bool OWNS_QUERIES, typename Apply>
-INLINE void each_factor(const OneHead<typename G::Real> &head, int own, int first, Apply apply) {
+INLINE void each_factor(const typename G::Head &head, int own, int first, Apply apply) {
     using Scores = typename G::Scores;
     const DropoutStream stream = head.dropout();
     Scores::each([&](int slot, int i) {
@@ -66,8 +68,9 @@ template <typename G> INLINE int first_query(int tiles) { return (tiles - 1 - bl
 
 template <typename G> __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_attend(Attending all, int tiles) {
     using Scores = typename G::Scores;
-    const OneHead<typename G::Real> head = {all, blockIdx.x / tiles};
+    const typename G::Head head = {all, blockIdx.x / tiles};
     const int own = first_query<G>(tiles);
+    if (own >= head.q().count) return;
     const float scale = all.op.scale * LOG2_E;
     auto &q = shared_as<typename G::Shared>().own[0];
     q.fetch(head.q(), own);
@@ -87,16 +90,19 @@ template <typename G> __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash
             unrolled_for (int i = 0; i < G::STEP / 4; i++)
                 totals[slot] += p(slot, i) = fast_exp2(p(slot, i) * scale - peak);
         }
-        each_factor<G, true>(head, own, first, [&](int slot, int i, float kept) { p(slot, i) *= kept; });
+        if constexpr (G::DROPS)
+            each_factor<G, true>(head, own, first, [&](int slot, int i, float kept) { p(slot, i) *= kept; });
         out.add_product(p, stage.weighed);
     });
 
     unrolled_for (int slot = 0; slot < Scores::SLOTS; slot++) {
         const float total = across_lanes<Sum, 4>(totals[slot]), share = 1 / total;
-        const int query = own + Scores::row_of(slot);
         unrolled_for (int i = 0; i < G::SIZE / 4; i++) out(slot, i) *= share;
-        if (all.op.log_sums && lane_index() % 4 == 0 && query < all.op.length)
-            head.log_sums()[query] = peaks[slot] / LOG2_E + logf(total);
+        if constexpr (!G::Head::CACHED) {
+            const int query = own + Scores::row_of(slot);
+            if (lane_index() % 4 == 0 && query < all.op.length)
+                head.log_sums()[query] = peaks[slot] / LOG2_E + logf(total);
+        }
     }
     out.store(head.out(), own, 1, q);
 }
@@ -104,7 +110,7 @@ template <typename G> __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash
 template <typename G>
 __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_query_gradient(Attending all, int tiles) {
     using Scores = typename G::Scores;
-    const OneHead<typename G::Real> head = {all, blockIdx.x / tiles};
+    const typename G::Head head = {all, blockIdx.x / tiles};
     const int own = first_query<G>(tiles);
     const float scale = all.op.scale * LOG2_E;
     auto &shared = shared_as<typename G::Shared>();
@@ -132,7 +138,7 @@ __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_query_gradient(Attend
 template <typename G>
 __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_key_gradient(Attending all, int tiles) {
     using Scores = typename G::Scores;
-    const OneHead<typename G::Real> head = {all, blockIdx.x / tiles};
+    const typename G::Head head = {all, blockIdx.x / tiles};
     const auto q = head.q(), d_out = head.d_out();
     const int own = blockIdx.x % tiles * G::OWN, earliest = own + Scores::first_row();
     const float scale = all.op.scale * LOG2_E;
@@ -178,22 +184,24 @@ __global__ void __launch_bounds__(TENSOR_THREADS, 2) flash_key_gradient(Attendin
 
 template <typename G, auto Kernel> void launch_tiles(Gpu *gpu, const char *name, const Attending &all) {
     static_assert(sizeof(typename G::Shared) <= 99 << 10);
-    const int tiles = (int)ceil_div(all.op.length, G::OWN);
-    launch<Kernel>(gpu, name, {all.op.rows * all.op.heads * tiles, TENSOR_THREADS, sizeof(typename G::Shared)}, all,
-                   tiles);
+    const int tiles = (int)ceil_div(all.longest(), G::OWN);
+    launch<Kernel>(gpu, name, {all.heads() * tiles, TENSOR_THREADS, sizeof(typename G::Shared)}, all, tiles);
 }
 
-template <typename Real, bool BACKWARD, bool DROPS, typename Use> void with_head_size(int64_t size, Use use) {
-    if (size == 32) use(Geometry<Real, 32, BACKWARD, DROPS>{});
-    if (size == 64) use(Geometry<Real, 64, BACKWARD, DROPS>{});
-    if (size == 128) use(Geometry<Real, 128, BACKWARD, DROPS>{});
+template <typename Head, bool BACKWARD, bool DROPS, typename Use> void with_head_size(int64_t size, Use use) {
+    if (size == 32) use(Geometry<Head, 32, BACKWARD, DROPS>{});
+    if (size == 64) use(Geometry<Head, 64, BACKWARD, DROPS>{});
+    if (size == 128) use(Geometry<Head, 128, BACKWARD, DROPS>{});
 }
 
-template <bool BACKWARD, typename Use> void with_geometry(const Gpu *gpu, const Attention &op, Use use) {
+template <bool BACKWARD, typename Use> void with_geometry(const Gpu *gpu, const Attending &all, Use use) {
     const auto with_real = [&](auto real) {
         using Real = decltype(real);
-        op.dropout.rate != 0 ? with_head_size<Real, BACKWARD, true>(op.head_size, use)
-                             : with_head_size<Real, BACKWARD, false>(op.head_size, use);
+        if constexpr (!BACKWARD) {
+            if (all.cache.entries) return with_head_size<StrandHead<Real>, false, false>(all.op.head_size, use);
+        }
+        all.op.dropout.rate != 0 ? with_head_size<OneHead<Real>, BACKWARD, true>(all.op.head_size, use)
+                                 : with_head_size<OneHead<Real>, BACKWARD, false>(all.op.head_size, use);
     };
     gpu->precision == PRECISION_BF16 ? with_real(bf16{}) : with_real(fp16{});
 }
@@ -205,14 +213,14 @@ bool flash_applies(const Gpu *gpu, int64_t head_size) {
 }
 
 void flash_forward(Gpu *gpu, const Attending &all) {
-    with_geometry<false>(gpu, all.op, [&](auto geometry) {
+    with_geometry<false>(gpu, all, [&](auto geometry) {
         using G = decltype(geometry);
         launch_tiles<G, flash_attend<G>>(gpu, "flash attention", all);
     });
 }
 
 void flash_backward(Gpu *gpu, const Attending &all) {
-    with_geometry<true>(gpu, all.op, [&](auto geometry) {
+    with_geometry<true>(gpu, all, [&](auto geometry) {
         using G = decltype(geometry);
         launch_tiles<G, flash_query_gradient<G>>(gpu, "flash attention: d_q", all);
         launch_tiles<G, flash_key_gradient<G>>(gpu, "flash attention: d_k, d_v", all);

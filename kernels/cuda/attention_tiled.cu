@@ -28,15 +28,16 @@ template <typename Visit> INLINE void each(Visit visit) {
 }
 
 /* A block's share of the work, and the products that it is made of. What lies outside the arrays counts as zero. */
-template <typename Real> struct Work {
-    OneHead<Real> head;
+template <typename Head> struct Work {
+    using Real = typename Head::Real;
+    Head head;
     int size, own, slab; /* the head size, and the block's first position and column */
 
     INLINE Work(const Attending &all, int tiles, int slabs)
         : head{all, blockIdx.x / slabs / tiles}, size((int)all.op.head_size), own(blockIdx.x / slabs % tiles * TILE),
           slab(blockIdx.x % slabs * TILE) {}
 
-    INLINE void load(Tile &to, Rows<Real> from, int first, int first_column) const {
+    template <typename Source> INLINE void load(Tile &to, const Source &from, int first, int first_column) const {
         const int column = threadIdx.x % TILE;
 #pragma unroll 4
         for (int row = threadIdx.x / TILE; row < TILE; row += BLOCK / TILE) {
@@ -47,7 +48,7 @@ template <typename Real> struct Work {
     }
 
     /* The dot products of the block's own vectors in `ours` with those from `first` in `theirs`. */
-    INLINE Part dots(Rows<Real> ours, Rows<Real> theirs, int first) const {
+    template <typename Source> INLINE Part dots(Rows<Real> ours, const Source &theirs, int first) const {
         Shared &shared = shared_as<Shared>();
         Part sums = {};
         for (int column = 0; column < size; column += TILE) {
@@ -63,7 +64,8 @@ template <typename Real> struct Work {
     }
 
     /* sums += shares times the vectors from `first` in `theirs` */
-    INLINE void add_product(Part &sums, const Part &shares, Rows<Real> theirs, int first) const {
+    template <typename Source>
+    INLINE void add_product(Part &sums, const Part &shares, const Source &theirs, int first) const {
         Shared &shared = shared_as<Shared>();
         each([&](int i, int j) { shared.left[row_of(i)][column_of(j)] = shares.at[i][j]; });
         load(shared.right, theirs, first, slab);
@@ -82,18 +84,19 @@ template <typename Real> struct Work {
     }
 };
 
-template <typename Real> __global__ void __launch_bounds__(BLOCK, 1) tiled_attend(Attending all, int tiles, int slabs) {
-    const Work<Real> work(all, tiles, slabs);
-    const OneHead<Real> &head = work.head;
+template <typename Head> __global__ void __launch_bounds__(BLOCK, 1) tiled_attend(Attending all, int tiles, int slabs) {
+    const Work<Head> work(all, tiles, slabs);
+    const Head &head = work.head;
+    if (work.own >= head.q().count) return;
     Part out = {};
     float peaks[EACH] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, totals[EACH] = {};
-    for (int first = 0; first < min(all.past + work.own + TILE, head.k().count); first += TILE) {
+    for (int first = 0; first < min(head.past() + work.own + TILE, head.k().count); first += TILE) {
         Part p = work.dots(head.q(), head.k(), first);
         unrolled_for (int i = 0; i < EACH; i++) {
             float peak = peaks[i];
             unrolled_for (int j = 0; j < EACH; j++) {
                 p.at[i][j] =
-                    first + column_of(j) <= all.past + work.own + row_of(i) ? p.at[i][j] * all.op.scale : -INFINITY;
+                    first + column_of(j) <= head.past() + work.own + row_of(i) ? p.at[i][j] * all.op.scale : -INFINITY;
                 peak = fmaxf(peak, p.at[i][j]);
             }
             peak = across_lanes<Max, SIDE>(peak);
@@ -103,18 +106,21 @@ template <typename Real> __global__ void __launch_bounds__(BLOCK, 1) tiled_atten
             unrolled_for (int j = 0; j < EACH; j++)
                 out.at[i][j] *= fade, totals[i] += p.at[i][j] = fast_exp(p.at[i][j] - peak);
         }
-        if (all.op.dropout.rate != 0)
-            each([&](int i, int j) {
-                p.at[i][j] *= head.kept(head.dropout(), work.own + row_of(i), first + column_of(j));
-            });
+        if constexpr (!Head::CACHED) {
+            if (all.op.dropout.rate != 0)
+                each([&](int i, int j) {
+                    p.at[i][j] *= head.kept(head.dropout(), work.own + row_of(i), first + column_of(j));
+                });
+        }
         work.add_product(out, p, head.v(), first);
     }
     unrolled_for (int i = 0; i < EACH; i++) {
         const float total = across_lanes<Sum, SIDE>(totals[i]);
-        const int query = work.own + row_of(i);
         unrolled_for (int j = 0; j < EACH; j++) out.at[i][j] /= total;
-        if (all.op.log_sums && work.slab + column_of(0) == 0 && query < all.op.length)
-            head.log_sums()[query] = peaks[i] + logf(total);
+        if constexpr (!Head::CACHED) {
+            const int query = work.own + row_of(i);
+            if (work.slab + column_of(0) == 0 && query < all.op.length) head.log_sums()[query] = peaks[i] + logf(total);
+        }
     }
     work.store(head.out(), out, 1);
 }
@@ -129,7 +135,7 @@ template <typename Real> INLINE void differentiate(const OneHead<Real> &head, in
 
 template <typename Real>
 __global__ void __launch_bounds__(BLOCK, 1) tiled_query_gradient(Attending all, int tiles, int slabs) {
-    const Work<Real> work(all, tiles, slabs);
+    const Work<OneHead<Real>> work(all, tiles, slabs);
     const OneHead<Real> &head = work.head;
     Part d_q = {};
     for (int first = 0; first <= work.own; first += TILE) {
@@ -144,7 +150,7 @@ __global__ void __launch_bounds__(BLOCK, 1) tiled_query_gradient(Attending all, 
 
 template <typename Real>
 __global__ void __launch_bounds__(BLOCK, 1) tiled_key_gradient(Attending all, int tiles, int slabs) {
-    const Work<Real> work(all, tiles, slabs);
+    const Work<OneHead<Real>> work(all, tiles, slabs);
     const OneHead<Real> &head = work.head;
     Part d_k = {}, d_v = {};
     for (int first = work.own; first < all.op.length; first += TILE) {
@@ -160,14 +166,18 @@ __global__ void __launch_bounds__(BLOCK, 1) tiled_key_gradient(Attending all, in
 }
 
 template <auto Kernel> void launch_tiles(Gpu *gpu, const char *name, const Attending &all) {
-    const int tiles = (int)ceil_div(all.op.length, TILE), slabs = (int)ceil_div(all.op.head_size, TILE);
-    launch<Kernel>(gpu, name, {all.op.rows * all.op.heads * tiles * slabs, BLOCK, sizeof(Shared)}, all, tiles, slabs);
+    const int tiles = (int)ceil_div(all.longest(), TILE), slabs = (int)ceil_div(all.op.head_size, TILE);
+    launch<Kernel>(gpu, name, {all.heads() * tiles * slabs, BLOCK, sizeof(Shared)}, all, tiles, slabs);
 }
 
 } // namespace
 
 void tiled_forward(Gpu *gpu, const Attending &all) {
-    with_reals(gpu, [&](auto real) { launch_tiles<tiled_attend<decltype(real)>>(gpu, "tiled attention", all); });
+    with_reals(gpu, [&](auto real) {
+        using Real = decltype(real);
+        (all.cache.entries ? launch_tiles<tiled_attend<StrandHead<Real>>>
+                           : launch_tiles<tiled_attend<OneHead<Real>>>)(gpu, "tiled attention", all);
+    });
 }
 
 void tiled_backward(Gpu *gpu, const Attending &all) {

@@ -9,14 +9,15 @@ template <typename P> __global__ void look_up(Embed op) {
     const auto [token, column] = place_in<P>(op.width);
     if (token >= op.rows * op.length) return;
     P x = P::load(op.token_table, op.ids[token] * op.width + column);
-    if (op.position_table) x += P::load(op.position_table, (op.first_position + token % op.length) * op.width + column);
+    if (op.position_table)
+        x += P::load(op.position_table, (op.positions ? op.positions[token] : token % op.length) * op.width + column);
     x.store(op.out, token * op.width + column);
 }
 
 template <typename P> __global__ void position_gradient(Embed op, EmbedGrad grad) {
     const auto [position, column] = place_in<P>(op.width);
     if (position >= op.length) return;
-    const int64_t at = (op.first_position + position) * op.width + column;
+    const int64_t at = position * op.width + column;
     typename P::Floats sum = {};
 #pragma unroll 8
     for (int64_t row = 0; row < op.rows; row++)

@@ -45,7 +45,7 @@ template <typename P> __global__ void turn_pairs(Rope op) {
     const auto [token, pair] = place_in<P>(width);
     if (token >= op.rows * op.length) return;
     const int64_t at = 3 * token * width + pair / half * op.head_size + pair % half;
-    const int64_t turn = (op.first_position + token % op.length) * op.head_size + pair % half;
+    const int64_t turn = (op.positions ? op.positions[token] : token % op.length) * op.head_size + pair % half;
     const auto cosine = P::Floats::load(op.turns, turn), sine = P::Floats::load(op.turns, turn + half);
     const P a = P::load(op.qkv, at), b = P::load(op.qkv, at + half);
     P low, high;

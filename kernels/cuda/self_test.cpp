@@ -5,6 +5,7 @@ extern "C" {
 #include "base/random.h"
 }
 
+#include <array>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <math.h>
@@ -35,6 +36,12 @@ class Bench {
         return reals;
     }
 
+    template <typename Value> const Value *copy(const Value &value) {
+        void *array = scratch(sizeof value);
+        gpu_upload(gpu, array, &value, sizeof value);
+        return static_cast<Value *>(array);
+    }
+
     void *output(int64_t count) { return outputs.emplace_back(scratch(count), count).first; }
 
     std::vector<std::vector<float>> results() {
@@ -61,6 +68,23 @@ class Bench {
     std::vector<std::pair<void *, int64_t>> outputs;
 };
 
+void attend_to_cache(Bench &bench, int32_t count) {
+    const int64_t width = 64, capacity = 300;
+    const Strand strand = {0, count, {{200, 100}, {0, 3}, {10, 162 + count}}};
+    const std::array<int32_t, 5> slots = {172, 173, 174, 175, 176};
+    const KeyValueCache cache = {bench.input(2 * capacity * width, 1),
+                                 capacity,
+                                 (const int32_t *)bench.copy(slots),
+                                 bench.copy(strand),
+                                 1,
+                                 count};
+    const Attention op = {
+        bench.output(count * width), nullptr, bench.input(3 * width * count, 1), 1, count, 2, width / 2, 0.25F};
+    gpu_attention_cached(bench.gpu, &op, &cache);
+}
+
+void decode(Bench &bench) { attend_to_cache(bench, 1); }
+
 /* The length ends inside a tile, and is more than a block owns. */
 void attend_and_differentiate(Bench &bench) {
     const int64_t length = 139;
@@ -79,13 +103,7 @@ void attend_and_differentiate(Bench &bench) {
         gpu_attention(bench.gpu, &op);
         gpu_attention_backward(bench.gpu, &op, &grad);
     }
-}
-
-void decode(Bench &bench) {
-    const int64_t width = 32, capacity = 270;
-    const KeyValueCache cache = {bench.input(2 * capacity * width, 1), capacity, capacity - 1};
-    const Attention op = {bench.output(width), nullptr, bench.input(3 * width, 1), 1, 1, 2, width / 2, 0.5F};
-    gpu_attention_cached(bench.gpu, &op, &cache);
+    attend_to_cache(bench, 5);
 }
 
 void run_layers(Bench &bench) {

@@ -12,7 +12,7 @@ template <typename Real, int ROWS, int SIZE> struct alignas(16) SharedTile {
     Real at[ROWS][SIZE + WIDE]; /* 16 bytes of padding put the eight rows of an ldmatrix in different banks */
 
     /* Starts copying the rows from `first`; those past the end become zeros. The whole block calls it. */
-    INLINE void fetch(Rows<Real> from, int first) {
+    template <typename Source> INLINE void fetch(const Source &from, int first) {
         constexpr int PACKS = SIZE / WIDE, STEP = TENSOR_THREADS / PACKS;
         static_assert(ROWS % STEP == 0);
         const int column = threadIdx.x % PACKS * WIDE;

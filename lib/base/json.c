@@ -121,6 +121,14 @@ void json_put_text(Json *object, const char *key, const char *text) {
 
 void json_put_int(Json *object, const char *key, int64_t value) { json_put(object, key, json_object_new_int64(value)); }
 
+Json *json_new_integers(const int64_t *values, int64_t count) {
+    Json *array = json_object_new_array();
+    for (int64_t i = 0; i < count; i++) json_object_array_add(array, json_object_new_int64(values[i]));
+    return array;
+}
+
+Json *json_new_span(Span text) { return json_object_new_string_len(text.size ? text.start : "", (int)text.size); }
+
 Json *json_new_real(double value) {
     return isfinite(value) ? json_object_new_double_s(value, label_real(value).text) : NULL;
 }

@@ -1,7 +1,7 @@
 /* Short forms of the json-c calls that the formats need. Whoever makes or parses a value releases it with json_free. */
 #pragma once
 
-#include "base/error.h"
+#include "base/lines.h"
 
 #include <json-c/json.h>
 #include <stdint.h>
@@ -23,6 +23,8 @@ bool json_get_int(const Json *object, const char *key, int64_t min, int64_t max,
 bool json_get_real(const Json *object, const char *key, double *out);
 bool json_get_hex(const Json *object, const char *key, uint64_t *out);
 
+Json *json_new_integers(const int64_t *values, int64_t count);
+Json *json_new_span(Span text);
 Json *json_new_real(double value); /* null unless finite: JSON has no NaN */
 
 /* `object` takes over `value`. */

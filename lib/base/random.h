@@ -11,7 +11,8 @@ typedef enum {
     RANDOM_SAMPLING = 3,
     RANDOM_DOCUMENT_ORDER = 4,
     RANDOM_DROPOUT = 5,
-    RANDOM_WINDOWS = 6
+    RANDOM_WINDOWS = 6,
+    RANDOM_DEMONSTRATIONS = 7
 } RandomUse;
 
 /* 64 bits, also fit to be the key of a sub-sequence. */

@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CHECKPOINT_VERSION = 1, HEX_DIGITS = 16 };
+/* A file has the lowest version that can hold it. */
+enum { FIRST_VERSION = 1, BF16_VERSION = 2, CHECKPOINT_VERSION = 2, HEX_DIGITS = 16 };
 
 /* Every header opens like this. The 16 digits that follow are the checksum of the rest of it. */
 #define OPENING "{\"__metadata__\":{\"header_checksum\":\""
@@ -27,45 +28,33 @@ static void put_nested(Json *metadata, const char *key, Json *value) {
     json_free(value);
 }
 
-static Json *integers(const int64_t *values, int count) {
-    Json *array = json_object_new_array();
-    for (int i = 0; i < count; i++) json_object_array_add(array, json_object_new_int64(values[i]));
-    return array;
-}
-
 static bool make_header(const Checkpoint *checkpoint, Buffer *text, Error *err) {
     const ParamTable *params = checkpoint->params;
     Json *header = json_object_new_object(), *metadata = json_object_new_object();
     Json *model = json_object_new_object(), *checksums = json_object_new_object();
     json_put(header, "__metadata__", metadata);
+    const float *values = checkpoint->values;
     for (int64_t i = 0, offset = 0; i < checkpoint->array_count * params->count; i++) {
         const Param *param = &params->items[i % params->count];
         Path name = stored_name(checkpoint->arrays[i / params->count], param);
-        int64_t range[] = {offset, offset + param->count * (int64_t)sizeof(float)};
-        Json *entry = json_object_new_object();
-        json_put_text(entry, "dtype", "F32");
-        json_put(entry, "shape", integers(param->shape, param->rank));
-        json_put(entry, "data_offsets", integers(range, 2));
-        json_put(header, name.text, entry);
-        json_put_hex(checksums, name.text,
-                     checksum((const char *)checkpoint->values + offset, (size_t)(range[1] - offset), 0));
-        offset = range[1];
+        safetensors_describe(header, name.text, checkpoint->dtype, param->rank, param->shape, &offset);
+        json_put_hex(checksums, name.text, checksum(values, (size_t)param->count * sizeof *values, 0));
+        values += param->count;
     }
     model_config_put(checkpoint->config, model);
     json_put_hex(metadata, "header_checksum", 0);
-    put_nested(metadata, "lmpipe_checkpoint", json_object_new_int(CHECKPOINT_VERSION));
+    put_nested(metadata, "lmpipe_checkpoint",
+               json_object_new_int(checkpoint->dtype == DTYPE_BF16 ? BF16_VERSION : FIRST_VERSION));
     put_nested(metadata, "step", json_object_new_int64(checkpoint->step));
     put_nested(metadata, "model", model);
-    put_nested(metadata, "training", json_object_get(checkpoint->training));
+    put_nested(metadata, "training",
+               checkpoint->training ? json_object_get(checkpoint->training) : json_object_new_object());
     if (checkpoint->state) put_nested(metadata, "state", json_object_get(checkpoint->state));
     put_nested(metadata, "tokenizer", vocab_to_json(checkpoint->vocab));
     json_put_hex(metadata, "data_digest", checkpoint->data_digest);
     put_nested(metadata, "checksums", checksums);
 
-    const char *line = json_line(header);
-    int64_t size = SAFETENSORS_PREFIX + (int64_t)strlen(line);
-    text->size = 0;
-    bool ok = buffer_printf(text, err, "%s%*s", line, (int)(round_up(size, DEVICE_ALIGNMENT) - size), "");
+    const bool ok = safetensors_format(header, text, err);
     if (ok) memcpy(text->data + CHECKSUM_AT, header_checksum(text).text, HEX_DIGITS);
     json_free(header);
     return ok;
@@ -78,10 +67,8 @@ static bool write_all(const Checkpoint *checkpoint, File *file, Error *err) {
             return fail(err, "the run diverged: %s would hold values that are not finite", file->name.text);
     }
     Buffer header = {0};
-    const bool ok = make_header(checkpoint, &header, err) &&
-                    file_write(file, &(uint64_t){header.size}, SAFETENSORS_PREFIX, err) &&
-                    file_write(file, header.data, header.size, err) &&
-                    file_write(file, checkpoint->values, count * sizeof(float), err);
+    const bool ok = make_header(checkpoint, &header, err) && safetensors_write_header(file, &header, err) &&
+                    dtype_write(file, checkpoint->dtype, checkpoint->values, (int64_t)count, err);
     buffer_free(&header);
     return ok;
 }
@@ -90,6 +77,18 @@ bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err)
     AtomicFile atomic;
     return atomic_file_begin(&atomic, path, err) &&
            atomic_file_end(&atomic, write_all(checkpoint, &atomic.file, err), err);
+}
+
+bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *err) {
+    float *values = memory_new((size_t)file->params.parameters, sizeof *values, err);
+    bool ok = values != NULL;
+    for (int64_t i = 0, at = 0; ok && i < file->params.count; at += file->params.items[i++].count)
+        ok = model_file_read_as(file, &file->params.items[i], dtype, values + at, err);
+    ok = ok && checkpoint_save(&(Checkpoint){&file->config, &file->params, &file->vocab, file->step, file->training,
+                                             NULL, file->data_digest, (const char *[]){NULL}, 1, values, dtype},
+                               path, err);
+    free(values);
+    return ok;
 }
 
 static bool read_tensor(ModelFile *file, const char *state, const Param *param, float *values, Error *err) {
@@ -114,11 +113,11 @@ static bool check_tensors(ModelFile *file, float *values, Error *err) {
         Path state = path_of("%.*s", (int)(length > own ? length - own : 0), entry.key);
         const char *prefix = *state.text ? state.text : NULL;
         StoredTensor tensor;
-        if (values ? !read_tensor(file, prefix, param, values, err)
-                   : !safetensors_find(&file->tensors, stored_name(prefix, param).text, param->rank, param->shape,
-                                       &tensor, err))
+        if (!safetensors_find(&file->tensors, stored_name(prefix, param).text, param->rank, param->shape, &tensor,
+                              err) ||
+            (values && !read_tensor(file, prefix, param, values, err)))
             return false;
-        bytes += param->count * (int64_t)sizeof *values;
+        bytes += param->count * dtype_size(tensor.dtype);
     }
     return (index >= file->params.count && bytes == file->tensors.data_size) ||
            fail_damage(err, "%s is damaged: its size is not that of its tensors", file->path.text);
@@ -173,9 +172,8 @@ static bool read_header(ModelFile *file, Error *err) {
 }
 
 ModelFile *checkpoint_open(const char *path, Error *err) {
-    ModelFile *file = memory_new(1, sizeof *file, err);
+    ModelFile *file = model_file_new(path, "checkpoint", read_tensor, err);
     if (!file) return NULL;
-    *file = (ModelFile){.path = path_of("%s", path), .format = "checkpoint", .read = read_tensor};
     if (safetensors_open(&file->tensors, path, err) && read_header(file, err)) return file;
     model_file_close(file);
     return NULL;

@@ -14,10 +14,14 @@ typedef struct {
     const char *const *arrays; /* an array's tensors are stored as ARRAY.NAME; the weights' array is NULL, and first */
     int array_count;
     const float *values; /* every tensor of each array in turn, on the host */
+    Dtype dtype;         /* that they are stored as, and have been rounded to */
 } Checkpoint;
 
 /* The file appears whole or not at all. Values that are not finite are refused. */
 bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err);
+
+/* The weights alone. */
+bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *err);
 
 /* These two fail with ERROR_DAMAGE when the file's bytes are at fault. Verifying reads all of it. */
 ModelFile *checkpoint_open(const char *path, Error *err);

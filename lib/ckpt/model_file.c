@@ -2,19 +2,33 @@
 
 #include "ckpt/checkpoint.h"
 #include "ckpt/hugging_face.h"
+#include "ckpt/llmc.h"
 #include "ckpt/run_folder.h"
 
 #include <libgen.h>
+#include <math.h>
 #include <stdlib.h>
 
+ModelFile *model_file_new(const char *path, const char *format, TensorReader *read, Error *err) {
+    ModelFile *file = memory_new(1, sizeof *file, err);
+    if (file)
+        *file = (ModelFile){
+            .path = path_of("%s", path), .format = format, .step = -1, .read = read, .tensors.file = FILE_CLOSED};
+    return file;
+}
+
+static ModelFile *open_one_file(const char *path, Error *err) {
+    if (llmc_is_file(path)) return llmc_open(path, err);
+    ModelFile *file = checkpoint_open(path, err);
+    Path copy = path_of("%s", path);
+    const char *folder = dirname(copy.text);
+    if (!file && hugging_face_is_folder(folder)) fail_more(err, ". For a Hugging Face model, name its folder");
+    if (!file && strstr(path, "pytorch_model")) hugging_face_explain_pickle(folder, err);
+    return file;
+}
+
 ModelFile *model_file_open(const char *path, Error *err) {
-    if (!path_is_folder(path)) {
-        ModelFile *file = checkpoint_open(path, err);
-        Path folder = path_of("%s", path);
-        if (!file && hugging_face_is_folder(dirname(folder.text)))
-            fail_more(err, ". For a Hugging Face model, name its folder");
-        return file;
-    }
+    if (!path_is_folder(path)) return open_one_file(path, err);
     ModelFile *newest;
     if (!run_folder_newest(path, &newest, err)) return NULL;
     if (newest) return newest;
@@ -25,6 +39,17 @@ ModelFile *model_file_open(const char *path, Error *err) {
 
 bool model_file_weights(void *file, const Param *param, float *values, Error *err) {
     return ((ModelFile *)file)->read(file, NULL, param, values, err);
+}
+
+bool model_file_read_as(ModelFile *file, const Param *param, Dtype dtype, float *values, Error *err) {
+    const Param *own = params_find(&file->params, param->kind, param->layer);
+    if (!own) return memset(values, 0, (size_t)param->count * sizeof *values), true;
+    if (!file->read(file, NULL, own, values, err)) return false;
+    dtype_round(dtype, values, own->count);
+    for (int64_t i = 0; i < own->count; i++) {
+        if (!isfinite(values[i])) return fail(err, "%s: %s has values that are not finite", file->path.text, own->name);
+    }
+    return true;
 }
 
 bool model_file_accepts(const ModelFile *file, const Vocab *vocab, const char *data, Error *err) {
@@ -41,6 +66,8 @@ bool model_file_accepts(const ModelFile *file, const Vocab *vocab, const char *d
 void model_file_close(ModelFile *file) {
     if (!file) return;
     safetensors_close(&file->tensors);
+    for (int64_t i = 0; i < file->more_count; i++) safetensors_close(&file->more[i]);
+    free(file->more);
     params_free(&file->params);
     vocab_free(&file->vocab);
     json_free(file->training);
@@ -50,7 +77,7 @@ void model_file_close(ModelFile *file) {
 }
 
 bool loaded_model_new(LoadedModel *loaded, ModelFile *file, ModelUse use, Device *device, Error *err) {
-    Model *lent = use.role == MODEL_DECODES ? file->decoder : file->scorer;
+    Model *lent = use.logit_rows ? file->decoder : file->scorer;
     if (lent) return *loaded = (LoadedModel){.model = lent, .borrowed = true}, true;
     *loaded = (LoadedModel){.model = model_new(&file->config, use, device, err)};
     if (!loaded->model) return false;

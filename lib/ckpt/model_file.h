@@ -1,4 +1,4 @@
-/* A MODEL as the tools take it: a checkpoint, a run folder, or a Hugging Face folder. */
+/* A MODEL as the tools take it: a checkpoint, a run folder, a Hugging Face folder or an llm.c file. */
 #pragma once
 
 #include "ckpt/safetensors.h"
@@ -6,6 +6,9 @@
 #include "text/vocab.h"
 
 typedef struct ModelFile ModelFile;
+
+/* Reads a tensor of the weights, or with a `state`, of the optimizer's array of that name. */
+typedef bool TensorReader(ModelFile *file, const char *state, const Param *param, float *values, Error *err);
 
 struct ModelFile {
     Path path; /* for a run folder, that of the checkpoint that was chosen */
@@ -22,19 +25,29 @@ struct ModelFile {
     /* A model that is being trained has no file. It lends these, in place of loading one. */
     Model *scorer, *decoder;
 
-    /* Reads a tensor of the weights, or with a `state`, of the optimizer's array of that name. */
-    bool (*read)(ModelFile *file, const char *state, const Param *param, float *values, Error *err);
+    TensorReader *read;
 
     /* For the format's own use. */
     Safetensors tensors;
     Json *checksums;
+    Safetensors *more; /* where the tensors are in several files */
+    int64_t more_count, padded_vocab;
+    int family;
+    Dtype dtype;
 };
+
+/* For a format to fill in. */
+ModelFile *model_file_new(const char *path, const char *format, TensorReader *read, Error *err);
 
 /* Checks that every tensor is there, in its shape. Tensors are checked against their checksums as they are read. */
 ModelFile *model_file_open(const char *path, Error *err);
 
 /* A TensorSource whose context is a ModelFile. */
 bool model_file_weights(void *file, const Param *param, float *values, Error *err);
+
+/* For writing elsewhere: the weights of another table's `param`, rounded; or zeros, if this model has no such tensor.
+   Values that are not finite are refused. */
+bool model_file_read_as(ModelFile *file, const Param *param, Dtype dtype, float *values, Error *err);
 
 /* Refuses ids that are not this model's. `data` names where they are from. */
 bool model_file_accepts(const ModelFile *file, const Vocab *vocab, const char *data, Error *err);

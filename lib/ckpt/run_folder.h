@@ -3,6 +3,8 @@
 
 #include "ckpt/model_file.h"
 
+#define METRICS_NAME "metrics.jsonl"
+
 typedef struct {
     int64_t *steps; /* rising; release with free() */
     int64_t count;

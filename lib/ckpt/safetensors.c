@@ -1,13 +1,16 @@
 #include "ckpt/safetensors.h"
 
+#include "base/arith.h"
 #include "base/filekind.h"
 #include "base/label.h"
 
 #include <fcntl.h>
-#include <math.h>
 #include <string.h>
 
 enum { HEADER_MAX_BYTES = 100000000 }; /* the format's own limit */
+enum { DATA_ALIGNMENT = 256 };
+
+static const char *const DTYPES[] = {"F32", "BF16", "F16"};
 
 bool safetensors_open(Safetensors *tensors, const char *path, Error *err) {
     *tensors = (Safetensors){.file = FILE_CLOSED};
@@ -45,7 +48,6 @@ static int64_t integer_at(const Json *array, size_t length, size_t index) {
 
 bool safetensors_find(const Safetensors *tensors, const char *name, int rank, const int64_t *shape, StoredTensor *found,
                       Error *err) {
-    static const char *const dtypes[] = {"F32", "F16", "BF16"};
     const char *path = tensors->file.name.text;
     const Json *entry = json_get(tensors->header, name, json_type_object),
                *offsets = json_get(entry, "data_offsets", json_type_array);
@@ -53,8 +55,8 @@ bool safetensors_find(const Safetensors *tensors, const char *name, int rank, co
     if (!dtype) return fail(err, "%s has no tensor %s", path, name);
 
     *found = (StoredTensor){.count = 1};
-    while (strcmp(dtype, dtypes[found->dtype]) != 0) {
-        if (found->dtype++ == DTYPE_BF16) return fail(err, "%s: %s is not of type F32, F16 or BF16", path, name);
+    while (strcmp(dtype, DTYPES[found->dtype]) != 0) {
+        if (found->dtype++ == DTYPE_F16) return fail(err, "%s: %s is not of type F32, F16 or BF16", path, name);
     }
     for (int i = 0; i < rank; i++) {
         if (integer_at(json_get(entry, "shape", json_type_array), (size_t)rank, (size_t)i) != shape[i]) {
@@ -63,7 +65,7 @@ bool safetensors_find(const Safetensors *tensors, const char *name, int rank, co
         found->count *= shape[i];
     }
     int64_t begin = integer_at(offsets, 2, 0), end = integer_at(offsets, 2, 1);
-    if (begin < 0 || end < begin || end - begin != found->count * (found->dtype == DTYPE_F32 ? 4 : 2)) {
+    if (begin < 0 || end < begin || end - begin != found->count * dtype_size(found->dtype)) {
         return fail_damage(err, "%s is damaged: the offsets of %s do not fit its shape", path, name);
     }
     if (end > tensors->data_size) {
@@ -74,25 +76,8 @@ bool safetensors_find(const Safetensors *tensors, const char *name, int rank, co
     return true;
 }
 
-static float from_f16(uint16_t bits) {
-    int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                 : exponent     ? ldexpf((float)(1024 + fraction), exponent - 25)
-                                : ldexpf((float)fraction, -24);
-    return bits >> 15 ? -size : size;
-}
-
 bool safetensors_read(Safetensors *tensors, const StoredTensor *tensor, float *values, Error *err) {
-    const bool narrow = tensor->dtype != DTYPE_F32;
-    if (!file_read_at(&tensors->file, values, (size_t)tensor->count * (narrow ? 2 : 4), tensor->start, err))
-        return false;
-    for (int64_t i = tensor->count - 1; narrow && i >= 0; i--) { /* widened in place, so from the end */
-        uint16_t bits;
-        memcpy(&bits, (const char *)values + 2 * i, sizeof bits);
-        if (tensor->dtype == DTYPE_F16) values[i] = from_f16(bits);
-        if (tensor->dtype == DTYPE_BF16) memcpy(&values[i], &(uint32_t){(uint32_t)bits << 16}, sizeof *values);
-    }
-    return true;
+    return dtype_read(&tensors->file, tensor->start, tensor->dtype, values, tensor->count, err);
 }
 
 void safetensors_close(Safetensors *tensors) {
@@ -100,4 +85,26 @@ void safetensors_close(Safetensors *tensors) {
     buffer_free(&tensors->text);
     json_free(tensors->header);
     tensors->header = NULL;
+}
+
+void safetensors_describe(Json *header, const char *name, Dtype dtype, int rank, const int64_t *shape,
+                          int64_t *offset) {
+    const int64_t range[] = {*offset, *offset + shape[0] * (rank > 1 ? shape[1] : 1) * dtype_size(dtype)};
+    Json *entry = json_object_new_object();
+    json_put_text(entry, "dtype", DTYPES[dtype]);
+    json_put(entry, "shape", json_new_integers(shape, rank));
+    json_put(entry, "data_offsets", json_new_integers(range, 2));
+    json_put(header, name, entry);
+    *offset = range[1];
+}
+
+bool safetensors_format(Json *header, Buffer *text, Error *err) {
+    const char *line = json_line(header);
+    const int64_t size = SAFETENSORS_PREFIX + (int64_t)strlen(line);
+    return buffer_printf(text, err, "%s%*s", line, (int)(round_up(size, DATA_ALIGNMENT) - size), "");
+}
+
+bool safetensors_write_header(File *file, const Buffer *text, Error *err) {
+    return file_write(file, &(uint64_t){text->size}, SAFETENSORS_PREFIX, err) &&
+           file_write(file, text->data, text->size, err);
 }

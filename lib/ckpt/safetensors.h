@@ -1,8 +1,8 @@
-/* Reading the safetensors container: a 64-bit length, a JSON header, then the tensors' bytes. */
+/* The safetensors container: a 64-bit length, a JSON header, then the tensors' bytes. */
 #pragma once
 
-#include "base/file.h"
 #include "base/json.h"
+#include "ckpt/dtype.h"
 
 enum { SAFETENSORS_PREFIX = sizeof(uint64_t) };
 
@@ -12,8 +12,6 @@ typedef struct {
     Json *header;
     int64_t data_start, data_size;
 } Safetensors;
-
-typedef enum { DTYPE_F32, DTYPE_F16, DTYPE_BF16 } Dtype;
 
 typedef struct {
     Dtype dtype;
@@ -29,3 +27,8 @@ bool safetensors_find(const Safetensors *tensors, const char *name, int rank, co
                       Error *err);
 bool safetensors_read(Safetensors *tensors, const StoredTensor *tensor, float *values, Error *err);
 void safetensors_close(Safetensors *tensors);
+
+/* To write one: describe each tensor in turn, from an offset of 0; format the header and write it; then the values. */
+void safetensors_describe(Json *header, const char *name, Dtype dtype, int rank, const int64_t *shape, int64_t *offset);
+bool safetensors_format(Json *header, Buffer *text, Error *err);
+bool safetensors_write_header(File *file, const Buffer *text, Error *err);

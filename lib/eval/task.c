@@ -1,53 +1,108 @@
 #include "eval/task.h"
 
-#include "base/arith.h"
+#include "base/embedded.h"
+#include "eval/items.h"
+#include "eval/template.h"
 
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-static const Task *const TASKS[] = {&LOSS_TASK, &HELLASWAG_TASK};
+extern const EmbeddedFile TASK_FILES[];
 
-const Task *task_find(const char *name, const char *method, Error *err) {
-    for (int i = 0; i < COUNT_OF(TASKS); i++) {
-        if (strcmp(name, TASKS[i]->name) != 0) continue;
-        if (!method || strcmp(method, TASKS[i]->method) == 0) return TASKS[i];
-        return fail_usage(err, "the method of %s is %s, not '%s'", name, TASKS[i]->method, method), NULL;
+#define SCORER_CHOICES "none|loss|choice|last-word|text|few-shot"
+
+/* Each scorer's methods, its usual one first. */
+static const char *const METHODS[] = {[SCORER_LOSS] = "windows",
+                                      [SCORER_CHOICE] = "harness|nanogpt",
+                                      [SCORER_LAST_WORD] = "harness",
+                                      [SCORER_TEXT] = "transformers|mistral|harness",
+                                      [SCORER_FEW_SHOT] = "picl"};
+
+static const Option KEYS[] = {
+    OPTION(Task, TEXT, name, "name", "NAME", ""),
+    OPTION(Task, CHOICE, scorer, "scorer", SCORER_CHOICES, ""),
+    OPTION(Task, TEXT, method, "method", "NAME", ""),
+    OPTION(Task, TEXT, data, "data", "FILE", ""),
+    OPTION(Task, TEXT, demonstrations, "demonstrations", "FILE", ""),
+    OPTION(Task, CHOICE, format, "format", RECORD_FORMAT_CHOICES, ""),
+    OPTION(Task, TEXT, encoding, "encoding", "NAME", ""),
+    OPTION(Task, LIST, templates, "template", "TEXT", ""),
+    OPTION(Task, LIST, choices, "choices", "FIELD", ""),
+    OPTION(Task, LIST, answers, "answer", "FIELD", ""),
+    OPTION(Task, LIST, labels, "label", "VALUE: TEXT", ""),
+    OPTION(Task, CHOICE, clean, "clean", "none|wikihow", ""),
+    OPTION(Task, FLAG, unbalanced, "unbalanced", NULL, ""),
+    {0},
+};
+
+static const EmbeddedFile *built_in(const char *name) {
+    const EmbeddedFile *file = TASK_FILES;
+    while (file->name && strcmp(file->name, name) != 0) file++;
+    return file->name ? file : NULL;
+}
+
+static bool read_settings(Task *task, const char *method, Error *err) {
+    const char *given = task->source.text;
+    const EmbeddedFile *file = method ? built_in(path_of("%s-%s", given, method).text) : NULL;
+    if (!file) file = built_in(given);
+    task->built_in = file != NULL;
+    if (file) return settings_from_text(&task->settings, KEYS, file->name, file->text, err);
+    if (strpbrk(given, "/.") || path_exists(given)) return settings_from_file(&task->settings, KEYS, given, err);
+    Label nearest = {""};
+    for (file = TASK_FILES; file->name; file++) consider_word(given, file->name, &nearest);
+    fail_usage(err, "there is no task '%s'; ", given);
+    if (*nearest.text) fail_more(err, "did you mean %s? ", nearest.text);
+    return fail_more(err, "--task list shows them");
+}
+
+static bool check_lines(const Task *task, Error *err) {
+    for (const Setting *line = task->settings.items; line < task->settings.items + task->settings.count; line++) {
+        const char *key = line->option->name, *colon = strchr(line->value, ':');
+        bool ok = strcmp(key, "template") != 0 || template_check(line->value, err);
+        if (strcmp(key, "label") == 0 && (!colon || !span_trim((Span){colon + 1, strlen(colon + 1)}).size))
+            ok = fail(err, "a label is the value in the data, a colon, and the words that the model scores");
+        if (!ok)
+            return err->kind = ERROR_USAGE, fail_at(err, "%s, line %lld: ", task->source.text, (long long)line->line);
     }
-    fail_usage(err, "there is no task '%s'; the tasks are", name);
-    for (int i = 0; i < COUNT_OF(TASKS); i++) fail_more(err, "%s %s", i ? "," : "", TASKS[i]->name);
-    return NULL;
+    return true;
 }
 
-Json *task_run(const Task *task, const TaskJob *job, Error *err) {
-    Json *result = json_object_new_object();
-    json_put_text(result, "task", task->name);
-    json_put_text(result, "method", task->method);
-    json_put_text(result, "model", job->file->path.text);
-    if (task->run(job, result, err)) return result;
-    json_free(result);
-    return NULL;
+static bool check_keys(const Task *task, Error *err) {
+    const int schemas = task->templates.count;
+    if (!task->scorer) return fail_usage(err, "it needs a scorer: %s", strchr(SCORER_CHOICES, '|') + 1);
+    if (task->scorer == SCORER_LOSS || task->scorer == SCORER_TEXT) return true;
+    if (!schemas) return fail_usage(err, "it needs a template");
+    if (task->scorer != SCORER_LAST_WORD && task->answers.count != schemas)
+        return fail_usage(err, "it needs an answer for each template");
+    if (task->scorer == SCORER_CHOICE && task->choices.count != schemas)
+        return fail_usage(err, "it needs choices for each template");
+    return task->scorer != SCORER_FEW_SHOT || (task->labels.count >= 2 && task->labels.count <= MAX_CHOICES) ||
+           fail_usage(err, "it needs from 2 to %d labels", MAX_CHOICES);
 }
 
-Path task_describe(const Json *result) {
-    static const char *const scores[] = {"acc", "acc_norm", "loss", "perplexity"};
-    int64_t items = 0, truncated;
-    json_get_int(result, "items", 0, INT64_MAX, &items);
-    Path line = path_of("%s", json_get_text(result, "task"));
-    for (int i = 0; i < COUNT_OF(scores); i++) {
-        double value;
-        if (!json_object_object_get_ex(result, scores[i], NULL)) continue;
-        line = json_get_real(result, scores[i], &value) ? path_of("%s  %s %.4f", line.text, scores[i], value)
-                                                        : path_of("%s  %s not finite", line.text, scores[i]);
-        if (json_get_real(result, path_of("%s_stderr", scores[i]).text, &value))
-            line = path_of("%s +- %.4f", line.text, value);
-    }
-    line = path_of("%s  (%s", line.text, label_counted(items, "item").text);
-    if (json_get_int(result, "truncated", 1, INT64_MAX, &truncated))
-        line = path_of("%s, %s cut to the context", line.text, label_count(truncated).text);
-    return path_of("%s, method %s, data %s)", line.text, json_get_text(result, "method"),
-                   json_get_text(result, "data_checksum"));
+bool task_open(Task *task, const char *given, const char *method, Error *err) {
+    *task = (Task){.source = path_of("%s", given)};
+    char *colon = strrchr(task->source.text, ':');
+    if (colon && !path_exists(given) && !strpbrk(colon, "/.")) *colon = '\0', method = colon + 1;
+    if (!read_settings(task, method, err) || !settings_apply(&task->settings, task, err) || !check_lines(task, err))
+        return false;
+    if (!check_keys(task, err)) return fail_at(err, "%s: ", task->source.text);
+
+    task->stem = task->source;
+    char *stem = basename(task->stem.text);
+    stem[strcspn(stem, ".")] = '\0';
+    if (!task->name) task->name = stem;
+    const char *known = METHODS[task->scorer];
+    if (!method) method = task->method;
+    const int index = method ? choice_index(known, method) : 0;
+    if (index < 0) return fail_usage(err, "the method of %s is %s, not '%s'", task->name, known, method);
+    task->asked_method = choice_word(known, index);
+    task->method = task->asked_method.text;
+    return true;
 }
+
+bool task_method_is(const Task *task, const char *method) { return strcmp(task->method, method) == 0; }
 
 static Path data_folder(void) {
     const char *named = getenv("LMPIPE_DATA"), *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
@@ -55,11 +110,45 @@ static Path data_folder(void) {
     return cache && *cache ? path_join(cache, "lmpipe") : path_of("%s/.cache/lmpipe", home ? home : "");
 }
 
-bool task_fetched_file(const char *name, const char *file, Path *path, Error *err) {
-    *path = path_join(data_folder().text, file);
-    if (path_exists(path->text)) return true;
+bool task_find_file(const Task *task, const char *name, const char *given, Path *path, Error *err) {
+    if (given && !path_is_folder(given)) return *path = path_of("%s", given), true;
+    if (!name) return fail_usage(err, "%s needs --data FILE", task->name);
+    Path folder = task->source, own = path_of("%s", name);
+    *path = given            ? path_join(given, name)
+            : task->built_in ? path_join(data_folder().text, name)
+            : *name == '/'   ? own
+                             : path_join(dirname(folder.text), name);
+    if (given && !path_exists(path->text)) *path = path_join(given, basename(own.text));
+    if (given || !task->built_in || path_exists(path->text)) return true;
     Path script = path_beside_program("../../pipelines/fetch.sh");
     const char *quote = strchr(script.text, ' ') ? "'" : "";
-    return fail(err, "the data for %s is not at %s. Name its file, or fetch it with:\n    %s%s%s %s", name, path->text,
-                quote, path_exists(script.text) ? script.text : "pipelines/fetch.sh", quote, name);
+    return fail(err, "the data for %s is not at %s. Name its file, or fetch it with:\n    %s%s%s %s", task->name,
+                path->text, quote, path_exists(script.text) ? script.text : "pipelines/fetch.sh", quote, task->name);
+}
+
+int task_fill(const Task *task, const Json *record, Buffer *text, Error *err) {
+    for (int schema = 0; schema < task->templates.count; schema++) {
+        Error later;
+        text->size = 0;
+        if (template_fill(task->templates.items[schema], record, text, schema ? &later : err)) return schema;
+        if (schema) fail_more(err, ", or %s", later.message);
+    }
+    return -1;
+}
+
+void task_close(Task *task) { settings_free(&task->settings); }
+
+void tasks_print(void) {
+    for (const EmbeddedFile *file = TASK_FILES; file->name; file++) {
+        Task task;
+        if (task_open(&task, file->name, NULL, &(Error){0}) && strcmp(task.name, file->name) == 0) {
+            Path methods = path_of("%s", task.method);
+            for (int i = 0; *choice_word(METHODS[task.scorer], i).text; i++) {
+                const Label other = choice_word(METHODS[task.scorer], i);
+                if (!task_method_is(&task, other.text)) methods = path_of("%s, %s", methods.text, other.text);
+            }
+            printf("%-11s%-32s%.*s\n", task.name, methods.text, (int)strcspn(file->text + 2, "\n"), file->text + 2);
+        }
+        task_close(&task);
+    }
 }

@@ -1,39 +1,39 @@
-/* Evaluation tasks: what `evaluate --task` can name. */
+/* Evaluation tasks. A task is a small file that names a scorer and tells it how to read its data; lmpipe-task(5) has
+   the keys. Those in pipelines/tasks are built in. */
 #pragma once
 
-#include "ckpt/model_file.h"
-#include "dist/ranks.h"
+#include "base/file.h"
+#include "base/settings.h"
+#include "eval/records.h"
+
+typedef enum { SCORER_NONE, SCORER_LOSS, SCORER_CHOICE, SCORER_LAST_WORD, SCORER_TEXT, SCORER_FEW_SHOT } ScorerKind;
+typedef enum { CLEAN_NONE, CLEAN_WIKIHOW } Cleaning;
 
 typedef struct {
-    const char *data; /* NULL: the task's usual place */
-    int64_t limit;    /* 0: every item */
-    int64_t stride;   /* 0: the context */
-    bool per_item;    /* print a JSON line for each item */
-} TaskOptions;
+    ScorerKind scorer;
+    const char *name, *method, *data, *demonstrations, *encoding;
+    RecordFormat format;
+    TextList templates, choices, answers; /* the nth of each make one schema that an item may have */
+    TextList labels;
+    Cleaning clean;
+    bool unbalanced;
 
-typedef struct {
-    ModelFile *file;
-    Ranks *ranks; /* NULL: only read the data, to see that it is there */
-    const TaskOptions *options;
-} TaskJob;
-
-typedef struct {
-    const char *name, *method;
-
-    /* Adds `items`, `data`, `data_checksum` and the scores to `result`. */
-    bool (*run)(const TaskJob *job, Json *result, Error *err);
+    Path source, stem;
+    bool built_in;
+    Label asked_method;
+    Settings settings;
 } Task;
 
-extern const Task LOSS_TASK, HELLASWAG_TASK;
+/* `given` is NAME, NAME:METHOD or the path of a task file. `method` may be NULL. It must not move; close it either way.
+ */
+bool task_open(Task *task, const char *given, const char *method, Error *err);
+bool task_method_is(const Task *task, const char *method);
 
-/* `method` may be NULL. */
-const Task *task_find(const char *name, const char *method, Error *err);
+/* Where one of the task's files is. `given` is --data: NULL, a file or a folder. */
+bool task_find_file(const Task *task, const char *name, const char *given, Path *path, Error *err);
 
-/* Returns the object that evaluate(1) describes. */
-Json *task_run(const Task *task, const TaskJob *job, Error *err);
+/* Fills `text` by the first schema whose template the record has the fields for, and returns its number, or -1. */
+int task_fill(const Task *task, const Json *record, Buffer *text, Error *err);
 
-/* For people: the task, its scores, and how they were had. */
-Path task_describe(const Json *result);
-
-/* Where pipelines/fetch.sh puts `file`. If it is not there, the error gives the command that fetches `name`. */
-bool task_fetched_file(const char *name, const char *file, Path *path, Error *err);
+void task_close(Task *task);
+void tasks_print(void);

@@ -40,6 +40,18 @@ bool model_config_check(const ModelConfig *config, Error *err) {
                 (long long)(config->width / config->heads));
 }
 
+bool model_config_expresses(const ModelConfig *nearest, const ModelConfig *config, const char *target, Error *err) {
+    Error list = {0};
+    for (const Option *field = FIELDS; field->name; field++) {
+        Json *ours = option_json(field, config), *theirs = option_json(field, nearest);
+        if (!json_object_equal(ours, theirs))
+            fail_more(&list, "%s--%s%s%s", *list.message ? ", " : "", field->name, field->value ? " " : "",
+                      field->value ? json_object_get_string(ours) : "");
+        json_free(ours), json_free(theirs);
+    }
+    return !*list.message || fail(err, "%s cannot express this model's %s", target, list.message);
+}
+
 void model_config_put(const ModelConfig *config, Json *object) { options_put(FIELDS, config, 0, object); }
 
 bool model_config_get(ModelConfig *config, const Json *object, Error *err) {

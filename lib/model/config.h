@@ -52,6 +52,9 @@ static inline int64_t model_expanded_width(const ModelConfig *config) {
     return config->mlp_width * (config->activation == MLP_SWIGLU ? 2 : 1);
 }
 
+/* Fails, naming each option in which `config` differs from the `nearest` that a `target` can hold. */
+bool model_config_expresses(const ModelConfig *nearest, const ModelConfig *config, const char *target, Error *err);
+
 /* Adds the config's keys to an object. */
 void model_config_put(const ModelConfig *config, Json *object);
 

@@ -63,7 +63,7 @@ void model_lay_out(void *context, Arena *arena) {
     Model *model = context;
     const ModelConfig *config = &model->config;
     const Device *device = model->device;
-    const bool trains = model->use.role == MODEL_TRAINS, decodes = model->use.role == MODEL_DECODES;
+    const bool trains = model->use.role == MODEL_TRAINS;
     lay_out_weights(model, arena);
     model->ids = words_per_token(model, arena, 1);
     model->targets = words_per_token(model, arena, 1);
@@ -74,14 +74,20 @@ void model_lay_out(void *context, Arena *arena) {
         BlockMemory *block = &model->blocks[layer];
         *block = (trains && !model->use.recomputes) || !layer ? lay_out_block(model, arena) : model->blocks[0];
         if (layer && model->use.recomputes) block->attention_stream = reals_per_token(model, arena, config->width);
-        if (decodes)
-            block->cache = arena_take(arena, FOR_ACTIVATIONS, 2 * model->use.length * config->width, device->real_size);
+        if (model->use.cache)
+            block->cache = arena_take(arena, FOR_ACTIVATIONS, 2 * model->use.cache * config->width, device->real_size);
     }
     model->branch = reals_per_token(model, arena, config->width);
     model->final_stream = reals_per_token(model, arena, config->width);
     model->final_stats = words_per_token(model, arena, 2);
     model->final_out = reals_per_token(model, arena, config->width);
-    if (decodes) model->logits = arena_take(arena, FOR_ACTIVATIONS, config->vocab, sizeof(float));
+    if (model->use.cache) {
+        model->positions = words_per_token(model, arena, 1);
+        model->slots = words_per_token(model, arena, 1);
+        model->picks = words_per_token(model, arena, 1);
+        model->strands = arena_take(arena, FOR_ACTIVATIONS, model->use.tokens, sizeof(Strand));
+        model->logits = arena_take(arena, FOR_ACTIVATIONS, model->use.logit_rows * config->vocab, sizeof(float));
+    }
     if (trains) {
         const GradientPlan *plan = model->use.plan;
         model->gradients = arena_take(arena, FOR_GRADIENTS, plan ? plan->floats : model->params.floats, sizeof(float));
@@ -99,6 +105,13 @@ void model_lay_out(void *context, Arena *arena) {
                      trains};
     model->workspace_bytes = (size_t)max64(FILLING_BYTES, (int64_t)device->ops->workspace_bytes(device, &extent));
     model->workspace = arena_take(arena, FOR_WORKSPACE, 1, model->workspace_bytes);
+}
+
+int64_t model_bytes(const ModelConfig *config, ModelUse use, Device *device) {
+    Model *model = model_new(config, use, device, &(Error){0});
+    const Arena plan = model ? arena_plan(device, model_lay_out, model) : (Arena){0};
+    model_free(model);
+    return arena_bytes(&plan);
 }
 
 /* In doubles, since a far position's angle loses its digits in a float. */

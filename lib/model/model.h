@@ -5,9 +5,10 @@
 
 #include "data/batch.h"
 #include "model/arena.h"
+#include "model/packed.h"
 #include "model/params.h"
 
-typedef enum { MODEL_TRAINS, MODEL_SCORES, MODEL_DECODES } ModelRole;
+typedef enum { MODEL_TRAINS, MODEL_SCORES } ModelRole;
 
 /* How gradients are kept by one who sends them on while the backward pass runs. */
 typedef struct {
@@ -24,10 +25,12 @@ typedef struct {
 typedef struct {
     ModelRole role;
     int64_t tokens;             /* in one pass */
-    int64_t length;             /* of the longest row or cached sequence */
+    int64_t length;             /* of the longest row */
     bool recomputes;            /* it keeps only each block's input, and runs the block again for its backward pass */
     const struct Model *lender; /* whose weights it uses, if it has none of its own; laid out before it */
     const GradientPlan *plan;   /* NULL: the gradients are a flat array */
+    int64_t cache;              /* slots, for packed passes */
+    int64_t logit_rows;         /* that one of those gives */
 } ModelUse;
 
 typedef enum {
@@ -67,7 +70,8 @@ typedef struct Model {
     float *gradients;
     void *workspace;
     size_t workspace_bytes;
-    int32_t *ids, *targets;
+    int32_t *ids, *targets, *positions, *slots, *picks;
+    Strand *strands;
     float *target_weights, *losses, *hits, *logits;
     float *turns; /* RoPE's table */
     void *branch; /* a branch's output, until the next norm adds it to the stream */
@@ -81,6 +85,9 @@ Model *model_new(const ModelConfig *config, ModelUse use, Device *device, Error 
 
 /* An ArenaLayout whose context is a Model. The arena must outlive the model's use. */
 void model_lay_out(void *context, Arena *arena);
+
+/* What a model would take, or 0 if even the plan cannot be made. */
+int64_t model_bytes(const ModelConfig *config, ModelUse use, Device *device);
 
 /* Puts a tensor's values in `values`, on the host. */
 typedef bool TensorSource(void *context, const Param *param, float *values, Error *err);
@@ -101,6 +108,10 @@ void model_score(Model *model, const Batch *batch, float *losses, float *hits);
 /* The losses under dropout. It adds the gradient of the weighted losses' sum to model->gradients. */
 void model_accumulate(Model *model, const Batch *batch, const Noise *noise, float *losses);
 
-/* Continues the cached sequence from position `past` (0 starts a new one), and gives the logits after the last id. */
-void model_decode(Model *model, const int32_t *ids, int64_t count, int64_t past, float *logits);
+/* A packed pass. After it, the final states of its picks may be turned into their targets' losses and hits, or logits.
+ */
+void model_run_packed(Model *model, const Packed *packed);
+void model_packed_losses(Model *model, const Packed *packed, float *losses, float *hits);
+void model_packed_logits(Model *model, const Packed *packed, float *logits);
+
 void model_free(Model *model);

@@ -9,8 +9,9 @@
 
 typedef struct {
     Model *model;
-    int64_t rows, length, past;
-    const Noise *noise; /* NULL unless it trains */
+    int64_t rows, length;
+    const Packed *packed; /* NULL unless it is one */
+    const Noise *noise;   /* NULL unless it trains */
 } Pass;
 
 typedef struct {
@@ -103,6 +104,8 @@ static void linear_backward(const Model *model, const Linear *linear, ParamKind 
     model->device->ops->linear_backward(model->device, linear, &grad);
 }
 
+static const int32_t *positions_of(const Pass *pass) { return pass->packed ? pass->model->positions : NULL; }
+
 static Embed embed_of(const Pass *pass) {
     const Model *model = pass->model;
     return (Embed){model->blocks[0].attention_stream,
@@ -112,7 +115,7 @@ static Embed embed_of(const Pass *pass) {
                    pass->rows,
                    pass->length,
                    model->config.width,
-                   pass->past};
+                   positions_of(pass)};
 }
 
 /* A block that runs `again` finds its stream already summed. */
@@ -129,7 +132,7 @@ static Block block_of(const Pass *pass, int64_t layer, bool again) {
         .attention_norm = norm_of(pass, ATTENTION_NORM_WEIGHT, layer, before, at->attention_stream, at->attention_in,
                                   at->attention_stats),
         .qkv = linear_of(pass, QKV_WEIGHT, layer, at->attention_in, at->qkv),
-        .rope = {at->qkv, model->turns, pass->rows, pass->length, heads, head_size, pass->past, false},
+        .rope = {at->qkv, model->turns, pass->rows, pass->length, heads, head_size, positions_of(pass), false},
         .attention = {at->attended, at->log_sums, at->qkv, pass->rows, pass->length, heads, head_size, scale,
                       dropout_of(pass, DROP_ATTENTION, layer)},
         .project = linear_of(pass, PROJECT_WEIGHT, layer, at->attended, model->branch),
@@ -153,9 +156,7 @@ static Norm final_norm_of(const Pass *pass) {
                    model->final_stats);
 }
 
-static Head head_of(const Model *model, int64_t first_token, int64_t tokens) {
-    const char *in =
-        (const char *)model->final_out + (size_t)(first_token * model->config.width) * model->device->real_size;
+static Head head_of(const Model *model, const void *in, int64_t tokens) {
     return (Head){in, weight(model, head_kind(model), NO_LAYER), tokens, model->config.width, model->config.vocab};
 }
 
@@ -165,7 +166,10 @@ static void forward_block(const Pass *pass, int64_t layer, bool again) {
     Device *device = model->device;
     const DeviceOps *ops = device->ops;
     const BlockMemory *at = &model->blocks[layer];
-    const KeyValueCache cache = {at->cache, model->use.length, pass->past};
+    const Packed *packed = pass->packed;
+    const KeyValueCache cache = packed ? (KeyValueCache){at->cache,      model->use.cache,     model->slots,
+                                                         model->strands, packed->strand_count, packed->longest}
+                                       : (KeyValueCache){0};
     Block block = block_of(pass, layer, again);
 
     ops->norm(device, &block.attention_norm);
@@ -260,9 +264,9 @@ void model_stage(Model *model, const Batch *batch) {
 
 static void score(Model *model, const Batch *batch, const Noise *noise, float *losses, float *hits) {
     Device *device = model->device;
-    const Pass pass = {model, batch->rows, batch->length, 0, noise};
+    const Pass pass = {model, batch->rows, batch->length, NULL, noise};
     const size_t tokens = (size_t)(batch->rows * batch->length);
-    const Head head = head_of(model, 0, (int64_t)tokens);
+    const Head head = head_of(model, model->final_out, (int64_t)tokens);
     HeadLoss loss = {.losses = model->losses,
                      .targets = model->targets,
                      .weights = model->target_weights,
@@ -288,15 +292,37 @@ void model_accumulate(Model *model, const Batch *batch, const Noise *noise, floa
     score(model, batch, noise, losses, NULL);
 }
 
-void model_decode(Model *model, const int32_t *ids, int64_t count, int64_t past, float *logits) {
+static void upload_words(const Model *model, void *to, const void *words, int64_t count) {
+    model->device->ops->upload(model->device, to, words, (size_t)count * sizeof(int32_t));
+}
+
+/* The picks are looked up like ids, into model->branch. */
+void model_run_packed(Model *model, const Packed *packed) {
     Device *device = model->device;
-    int64_t piece = 0;
-    for (int64_t done = 0; done < count; done += piece) {
-        piece = min64(model->use.tokens, count - done);
-        device->ops->upload(device, model->ids, ids + done, (size_t)piece * sizeof *ids);
-        forward(&(Pass){model, 1, piece, past + done, NULL});
-    }
-    const Head head = head_of(model, piece - 1, 1);
-    device->ops->head_logits(device, &head, model->logits);
-    device->ops->download(device, logits, model->logits, (size_t)model->config.vocab * sizeof *logits);
+    upload_words(model, model->ids, packed->ids, packed->tokens);
+    upload_words(model, model->positions, packed->positions, packed->tokens);
+    upload_words(model, model->slots, packed->slots, packed->tokens);
+    upload_words(model, model->picks, packed->picks, packed->pick_count);
+    device->ops->upload(device, model->strands, packed->strands, (size_t)packed->strand_count * sizeof(Strand));
+    forward(&(Pass){model, 1, packed->tokens, packed, NULL});
+    device->ops->embed(device, &(Embed){model->branch, model->picks, model->final_out, NULL, 1, packed->pick_count,
+                                        model->config.width});
+}
+
+void model_packed_losses(Model *model, const Packed *packed, float *losses, float *hits) {
+    Device *device = model->device;
+    const Head head = head_of(model, model->branch, packed->pick_count);
+    upload_words(model, model->targets, packed->targets, head.tokens);
+    upload_words(model, model->target_weights, packed->ones, head.tokens);
+    device->ops->head_loss(device, &head,
+                           &(HeadLoss){model->losses, model->targets, model->target_weights, .hits = model->hits});
+    device->ops->download(device, losses, model->losses, (size_t)head.tokens * sizeof *losses);
+    device->ops->download(device, hits, model->hits, (size_t)head.tokens * sizeof *hits);
+}
+
+void model_packed_logits(Model *model, const Packed *packed, float *logits) {
+    Device *device = model->device;
+    const Head head = head_of(model, model->branch, packed->pick_count);
+    if (head.tokens) device->ops->head_logits(device, &head, model->logits);
+    device->ops->download(device, logits, model->logits, (size_t)(head.tokens * head.vocab) * sizeof *logits);
 }

@@ -63,6 +63,17 @@ int32_t bpe_find_spelled(const Bpe *bpe, Span spelled) {
     return size ? *bytes_slot(bpe, (Span){bytes, size}) - 1 : NO_ID;
 }
 
+bool bpe_spell(const Bpe *bpe, int32_t id, Buffer *out, Error *err) {
+    const Span bytes = bpe_bytes(bpe, id);
+    for (size_t at = 0; at < bytes.size; at++) {
+        int code = (uint8_t)bytes.start[at];
+        while (bpe->spelled_bytes[code] != (uint8_t)bytes.start[at]) code = code < 256 ? 256 : code + 1;
+        const char wide[] = {(char)(0xc0 | code >> 6), (char)(0x80 | (code & 0x3f))};
+        if (!buffer_append(out, code < 0x80 ? &bytes.start[at] : wide, code < 0x80 ? 1 : 2, err)) return false;
+    }
+    return true;
+}
+
 static bool add_merge(Bpe *bpe, Span line, Error *err) {
     const char *space = memchr(line.start, ' ', line.size);
     size_t left_size = space ? (size_t)(space - line.start) : 0;

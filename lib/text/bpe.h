@@ -20,6 +20,9 @@ size_t bpe_text_size(const Bpe *bpe, int32_t id);
 /* The id of a token as merges.txt and vocab.json spell it, or -1. */
 int32_t bpe_find_spelled(const Bpe *bpe, Span spelled);
 
+/* Appends that spelling. */
+bool bpe_spell(const Bpe *bpe, int32_t id, Buffer *out, Error *err);
+
 /* Writes the ids of a word, at most one per byte, and returns how many, or -1. Time is linear in the size. */
 int64_t bpe_merge(const Bpe *bpe, Span word, int32_t *ids, Error *err);
 void bpe_free(Bpe *bpe);

@@ -1,10 +1,7 @@
 /* metrics.jsonl: one object per line, in the order of the steps. lmpipe-metrics(5) has the keys. */
 #pragma once
 
-#include "base/file.h"
-#include "base/json.h"
-
-#define METRICS_NAME "metrics.jsonl"
+#include "ckpt/run_folder.h"
 
 /* Opens it for appending. Lines from `first_step` on, which a crash left beyond the checkpoint, are dropped. */
 bool metrics_open(File *file, const char *folder, int64_t first_step, Error *err);

@@ -3,8 +3,9 @@
 
 #include "base/arith.h"
 #include "eval/generate.h"
+#include "eval/job.h"
 #include "eval/loss.h"
-#include "eval/task.h"
+#include "eval/report.h"
 #include "train/metrics.h"
 
 #include <math.h>
@@ -52,12 +53,17 @@ static ModelFile live_model(const Run *run) {
 static Json *run_task(const Run *run, const char *given, Ranks *ranks, Error *err) {
     Path name = path_of("%s", given);
     char *data = name.text;
-    const Task *task = task_find(strsep(&data, "="), NULL, err);
-    if (task == &LOSS_TASK && !data) return fail_usage(err, "loss needs its data: --eval loss=PATH"), NULL;
+    Task task;
     ModelFile file = live_model(run);
-    const TaskOptions options = {data, run->options.eval_limit, min64(run->options.eval_stride, file.config.context),
-                                 false};
-    return task ? task_run(task, &(TaskJob){&file, ranks, &options}, err) : NULL;
+    TaskOptions options = TASK_DEFAULTS;
+    bool ok = task_open(&task, strsep(&data, "="), NULL, err);
+    if (ok && task.scorer == SCORER_LOSS && !data && !task.data)
+        ok = fail_usage(err, "loss needs its data: --eval loss=PATH");
+    options.data = data, options.limit = run->options.eval_limit,
+    options.stride = min64(run->options.eval_stride, file.config.context);
+    Json *result = ok ? job_run(&(Job){&task, &file, ranks, &options}, err) : NULL;
+    task_close(&task);
+    return result;
 }
 
 bool run_evaluate(Run *run, int64_t step, Error *err) {
@@ -65,7 +71,7 @@ bool run_evaluate(Run *run, int64_t step, Error *err) {
         Json *result = run_task(run, run->options.evals.items[i], &run->ranks, err);
         if (!result) return false;
         json_object_object_del(result, "model");
-        log_line("step %5lld  %s", (long long)step, task_describe(result).text);
+        log_line("step %5lld  %s", (long long)step, report_line(result).text);
         Json *line = metrics_line(step);
         json_put(line, "eval", result);
         if (!run_record(run, line, err)) return false;
@@ -73,43 +79,36 @@ bool run_evaluate(Run *run, int64_t step, Error *err) {
     return true;
 }
 
-static bool keep(void *buffer, const char *text, size_t size, Error *err) {
-    return buffer_append(buffer, text, size, err);
-}
+typedef struct {
+    Run *run;
+    int64_t step;
+} Sampling;
 
-static bool record_sample(Run *run, Generator *generator, const char *prompt, int64_t step, int64_t index, Error *err) {
-    Buffer text = {0};
-    bool ok = buffer_append(&text, "", 0, err) && generator_sample(generator, index, keep, &text, &(Sample){0}, err);
-    if (ok) {
-        Json *line = metrics_line(step), *sample = json_object_new_string_len(text.data, (int)text.size);
-        json_put_text(line, "prompt", prompt);
-        json_put(line, "sample", sample);
-        log_line("step %5lld  %s %s", (long long)step, json_line(json_get(line, "prompt", json_type_string)),
-                 json_line(sample));
-        ok = run_record(run, line, err);
-    }
-    buffer_free(&text);
-    return ok;
+static bool record_sample(void *context, const Sample *sample, Error *err) {
+    const Sampling *sampling = context;
+    if (!sample->ended_by) return true;
+    Json *line = metrics_line(sampling->step), *prompt = json_new_span(sample->prompt),
+         *text = json_new_span(sample->text);
+    json_put(line, "prompt", prompt);
+    json_put(line, "sample", text);
+    log_line("step %5lld  %s %s", (long long)sampling->step, json_line(prompt), json_line(text));
+    return run_record(sampling->run, line, err);
 }
 
 /* The same random numbers at every step, so that only the model changes. */
 static bool sample_prompts(Run *run, int64_t step, int64_t samples, Error *err) {
     const TrainOptions *options = &run->options;
+    const GenerateOptions wanted = {NULL,
+                                    options->sample_tokens,
+                                    samples,
+                                    1,
+                                    {options->sample_temperature, options->sample_top_k, 1},
+                                    options->init_rules.seed};
     ModelFile file = live_model(run);
-    bool ok = true;
-    for (int i = 0; ok && i < options->prompts.count; i++) {
-        const GenerateOptions generate = {options->prompts.items[i],
-                                          NULL,
-                                          options->sample_tokens,
-                                          {options->sample_temperature, options->sample_top_k, 1},
-                                          options->init_rules.seed};
-        Generator *generator = generator_new(&file, run->ranks.device, &generate, err);
-        ok = generator != NULL;
-        for (int64_t index = 0; ok && index < samples; index++)
-            ok = record_sample(run, generator, generate.prompt, step, index, err);
-        generator_free(generator);
-    }
-    return ok;
+    Span prompts[TEXT_LIST_MAX];
+    for (int i = 0; i < options->prompts.count; i++) prompts[i] = span_of(options->prompts.items[i]);
+    return !options->prompts.count || generate(&file, run->ranks.device, prompts, options->prompts.count, &wanted,
+                                               record_sample, &(Sampling){run, step}, err);
 }
 
 bool run_sample(Run *run, int64_t step, Error *err) {

@@ -60,10 +60,12 @@ bool trainer_plan(Trainer *trainer, const TrainOptions *options, const RowOrder 
     trainer->model = model_new(
         config, (ModelUse){.role = MODEL_TRAINS, .length = options->seq_len, .recomputes = options->recompute}, device,
         err);
-    const ModelUse scoring = {MODEL_SCORES, max64(SCORED_TOKENS, config->context), config->context, false,
-                              trainer->model};
-    const ModelUse decoding = {MODEL_DECODES, min64(PROMPT_TOKENS, config->context), config->context, false,
-                               trainer->model};
+    const int64_t scored = max64(SCORED_TOKENS, config->context);
+    const ModelUse scoring = {MODEL_SCORES, scored, config->context, .lender = trainer->model,
+                              .cache = scored + config->context};
+    const ModelUse decoding = {
+        MODEL_SCORES,   PROMPT_TOKENS, config->context, .lender = trainer->model, .cache = config->context,
+        .logit_rows = 1};
     if (!trainer->model || !optimizer_new(&trainer->optimizer, options, trainer->model, ranks, err) ||
         (options->evals.count && options->eval_every && !(trainer->scorer = model_new(config, scoring, device, err))) ||
         (options->prompts.count && options->sample_every &&

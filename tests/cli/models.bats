@@ -85,3 +85,41 @@ END
     flip_byte out/step_11.bin 20000
     refused 1 "fails its checksum" sample out/step_11.bin
 }
+
+@test "prompts in a batch are continued as each is alone, in order" {
+    toy folder model
+    prompts=(Hi "A prompt that is longer than the context" é "Go on")
+    printf '%s\r\n\n' "${prompts[@]}" >lines
+    expected=$(for prompt in "${prompts[@]}"; do toy greedy "$prompt" 12; done)
+    greedy() { sample -q --json --temperature 0 --tokens 12 "$@" model | jq -c .ids; }
+    same "$(greedy --prompts lines)" "$expected"
+    same "$(printf '%s\n' "${prompts[@]}" | jq -Rc '{prompt: .}' | greedy --prompts - --batch 3)" "$expected"
+    same "$(sample -q --prompts lines --samples 2 --stop a model)" "$(sample -q --prompts lines --samples 2 --stop a --batch 1 model)"
+    echo '{"text": "Hi"}' >wrong
+    refused 1 'wrong, line 1: the object has no text "prompt"' sample --prompts wrong model
+    refused 1 "holds no prompts" sample --prompts /dev/null model
+}
+
+@test "log-probabilities are the model's own, whatever the temperature" {
+    toy folder model
+    sample -q --logprobs --prompt Hi --tokens 1 --samples 40 --temperature 2 model | jq -c 'select(.text | test("^[a-z]$"))' >lines
+    near "$(head -n 1 lines | jq '-.logprobs[0]')" "$(toy ending Hi "$(head -n 1 lines | jq -r .text)")" 1e-5
+}
+
+@test "ckpt-inspect lists a run folder with its losses and soundness" {
+    make_data && train_small --ckpt out --ckpt-every 4 --val-every 6
+    flip_byte out/step_7.bin 120000
+    same "$(ckpt-inspect --list --json out | jq -sc 'map([.step, .sound, .val_step])')" "[[3,true,null],[7,false,5],[11,true,11]]"
+    same "$(ckpt-inspect --list --json out | jq -sc 'map(.loss)')" "$(metric out loss | jq -c '[.[3, 7, 11]]')"
+    ckpt-inspect --list out | grep -E '^ +7 .*fails its checksum'
+}
+
+@test "ckpt-inspect finds what differs, and what is not finite" {
+    toy folder model && toy folder louder "" 3 && toy folder broken "" nan
+    same "$(ckpt-inspect --json --diff louder model | jq -c '[.same_weights, (.tensors[] | .name, .relative_difference)]')" '[false,"norm.weight",2]'
+    ckpt-inspect --diff model model | grep "have the same weights"
+    same "$(ckpt-inspect --json broken | jq -c .non_finite_tensors)" '["norm.weight"]'
+    ckpt-inspect --diff broken model | grep -E 'norm.weight +not finite'
+    make_data && train_small --ckpt out --layers 1
+    same "$(ckpt-inspect --json --diff out model | jq -c '[.config.layers, ([.tensors[].problem] | unique)]')" '[[2,1],["of another shape","only in the first"]]'
+}

@@ -1,6 +1,6 @@
 """A tiny GPT-2 over bytes in plain Python: an oracle that needs no package.
 
-Usage: toy.py folder DIR [PREFIX [GAIN]] | loss FILE STRIDE | greedy PROMPT COUNT | choices FILE
+Usage: toy.py folder DIR [PREFIX [GAIN]] | loss FILE STRIDE | greedy PROMPT COUNT | choices FILE | ending TEXT END
 """
 
 import json
@@ -121,13 +121,15 @@ def greedy(prompt, count):
     return made
 
 
-def choices(path):
-    def summed(context, ending):
-        ids = (encode(context) + ending)[-CONTEXT - 1 :]
-        return sum(surprise(ids[:t], ids[t]) for t in range(len(ids) - len(ending), len(ids)))
+def ending(text, end):
+    """The summed loss of `end` after `text`."""
+    ids = encode(text + end)[-CONTEXT - 1 :]
+    return sum(surprise(ids[:t], ids[t]) for t in range(len(ids) - len(encode(end)), len(ids)))
 
+
+def choices(path):
     items = map(json.loads, Path(path).read_text().splitlines())
-    return [[summed(item["ctx"], encode(" " + ending)) for ending in item["endings"]] for item in items]
+    return [[ending(item["ctx"], " " + end) for end in item["endings"]] for item in items]
 
 
 if __name__ == "__main__":

@@ -155,3 +155,9 @@ void end_case(void) {
     allocation_count = 0;
     if (!intact) stop_test("%s: something wrote outside its array", case_name);
 }
+
+const void *copy_to_device(const void *bytes, size_t size) {
+    void *copy = output_floats((int64_t)(size / sizeof(float))).on_device;
+    device->ops->upload(device, copy, bytes, size);
+    return copy;
+}

@@ -36,6 +36,9 @@ double as_real(double value);
 /* Ids below `limit`, which are written to `ids` too. */
 const int32_t *random_ids(int32_t *ids, int64_t count, int64_t limit);
 
+/* Bytes that last until the end of the case. */
+const void *copy_to_device(const void *bytes, size_t size);
+
 /* Sends the host's values again, after a test has changed them. */
 void upload(Array array);
 
@@ -57,4 +60,4 @@ typedef struct {
     int count;
 } TestList;
 
-extern const TestList OPERATION_TESTS, POINTWISE_TESTS, TEAM_TESTS, MODEL_TESTS;
+extern const TestList OPERATION_TESTS, POINTWISE_TESTS, STRAND_TESTS, TEAM_TESTS, MODEL_TESTS;

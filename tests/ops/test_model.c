@@ -48,7 +48,9 @@ static void fill(Subject *subject) {
 static void subject_open(Subject *subject, Device *on, const ModelConfig *config, ModelRole role, int64_t rows,
                          int64_t tokens) {
     Error err;
-    *subject = (Subject){.model = model_new(config, (ModelUse){role, tokens, config->context}, on, &err)};
+    *subject = (Subject){
+        .model = model_new(config, (ModelUse){role, tokens, config->context, .cache = config->context, .logit_rows = 1},
+                           on, &err)};
     assert_ok(subject->model, err);
     subject->arena = arena_plan(on, model_lay_out, subject->model);
     assert_ok(arena_allocate(&subject->arena, model_lay_out, subject->model, &err), err);
@@ -197,16 +199,23 @@ static void the_thread_count_changes_no_bit(void **state) {
 }
 
 static void check_decoding(ModelConfig config) {
-    static const int64_t pieces[] = {1, 1, 19, 1, 3, 14, 1}; /* 19 and 14 are more than one pass holds */
+    static const int64_t pieces[] = {1, 1, 19, 1, 3, 14, 1};
     Subject whole, cached;
     Error err;
     subject_open(&whole, device, &config, MODEL_SCORES, 1, SMALL.context);
-    subject_open(&cached, device, &config, MODEL_DECODES, 1, 8);
+    subject_open(&cached, device, &config, MODEL_SCORES, 1, 19);
+    Packed packed;
+    assert_ok(packed_new(&packed, 19, &err), err);
     for (int64_t i = 0; i < SMALL.context; i++) whole.batch.weights[i] = 1;
     weighted_loss(&whole, NULL);
     for (int64_t i = 0, past = 0; i < COUNT_OF(pieces); past += pieces[i++]) {
         float *logits = cached.values;
-        model_decode(cached.model, whole.batch.ids + past, pieces[i], past, logits);
+        packed_clear(&packed);
+        packed_pick(&packed,
+                    packed_add(&packed, whole.batch.ids + past, pieces[i], (Before){.own = {0, past}}) + pieces[i] - 1,
+                    0);
+        model_run_packed(cached.model, &packed);
+        model_packed_logits(cached.model, &packed, logits);
         assert_ok(model_wait(cached.model, &err), err);
         double sum = 0;
         for (int64_t id = 0; id < SMALL.vocab; id++) sum += expf(logits[id]);
@@ -216,6 +225,7 @@ static void check_decoding(ModelConfig config) {
     }
     subject_close(&whole);
     subject_close(&cached);
+    packed_free(&packed);
 }
 
 static void decoding_through_the_cache_gives_the_losses_of_a_whole_pass(void **state) {

@@ -20,6 +20,7 @@ static void embedding_sums_two_rows_and_scatters_their_gradient(void **state) {
         const int64_t rows = cases[c][0], length = cases[c][1], width = cases[c][2], first = cases[c][3], vocab = 11;
         describe_case("%ld x %ld, width %ld", rows, length, width);
         int32_t ids[700];
+        const int32_t places[] = {13, 0, 9, 10, 9};
         Array tokens = random_reals(vocab * width, 1), positions = random_reals((first + length) * width, 1);
         Array d_tokens = random_floats(tokens.count, 1), d_positions = random_floats(positions.count, 1);
         Array out = output_reals(rows * length * width), d_out = random_reals(out.count, 1);
@@ -30,14 +31,17 @@ static void embedding_sums_two_rows_and_scatters_their_gradient(void **state) {
                     rows,
                     length,
                     width,
-                    first};
+                    first ? copy_to_device(places, sizeof places) : NULL};
         provide_workspace((Extent){rows * length, length, width, 1, width, vocab, true});
         device->ops->embed(device, &op);
-        device->ops->embed_backward(device, &op,
-                                    &(EmbedGrad){d_tokens.on_device, d_positions.on_device, d_out.on_device});
+        if (!first)
+            device->ops->embed_backward(device, &op,
+                                        &(EmbedGrad){d_tokens.on_device, d_positions.on_device, d_out.on_device});
         for (int64_t i = 0; i < out.count; i++) {
-            int64_t token = ids[i / width] * width + i % width, position = first * width + i % (length * width);
+            int64_t token = ids[i / width] * width + i % width,
+                    position = first ? places[i / width] * width + i % width : i % (length * width);
             out.host[i] = tokens.host[token] + positions.host[position];
+            if (first) continue;
             d_tokens.host[token] += d_out.host[i];
             d_positions.host[position] += d_out.host[i];
         }
@@ -218,7 +222,7 @@ static void attention_survives_scores_whose_exponentials_overflow(void **state) 
 }
 
 static void cached_attention_in_pieces_equals_attention_on_the_whole(void **state) {
-    static const int64_t pieces[] = {1, 1, 3, 40, 1, 5, 70, 4, 1, 97, 1, 40, 1};
+    static const int32_t pieces[] = {1, 1, 3, 40, 1, 5, 70, 4, 1, 97, 1, 40, 1};
     static const AttentionShape cases[] = {{1, 265, 3, 5, 0.5}, {1, 265, 2, 64, 0.125}, {1, 265, 1, 80, 0.125}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
         const AttentionShape shape = cases[c];
@@ -226,11 +230,15 @@ static void cached_attention_in_pieces_equals_attention_on_the_whole(void **stat
         Array out = output_reals(shape.length * width), qkv = random_reals(3 * out.count, 1.3),
               log_sums = output_floats(shape.length * shape.heads);
         Attention op = attention_of(shape, out, log_sums, qkv);
-        KeyValueCache cache = {output_reals(2 * out.count).on_device, shape.length, 0};
-        for (int i = 0; i < COUNT_OF(pieces); cache.past += pieces[i++]) {
-            op.length = pieces[i];
-            op.qkv = (char *)qkv.on_device + (size_t)(cache.past * 3 * width) * device->real_size;
-            op.out = (char *)out.on_device + (size_t)(cache.past * width) * device->real_size;
+        KeyValueCache cache = {output_reals(2 * out.count).on_device, shape.length, .strand_count = 1};
+        int32_t slots[265];
+        for (int32_t i = 0; i < COUNT_OF(slots); i++) slots[i] = i;
+        for (int32_t i = 0, past = 0; i < COUNT_OF(pieces); past += pieces[i++]) {
+            op.length = cache.longest = pieces[i];
+            op.qkv = (char *)qkv.on_device + (size_t)(past * 3L * width) * device->real_size;
+            op.out = (char *)out.on_device + (size_t)(past * width) * device->real_size;
+            cache.slots = copy_to_device(slots + past, (size_t)pieces[i] * sizeof *slots);
+            cache.strands = copy_to_device(&(Strand){0, pieces[i], {[2] = {0, past + pieces[i]}}}, sizeof(Strand));
             device->ops->attention_cached(device, &op, &cache);
         }
         reference_attention(out.host, log_sums.host, NULL, NULL, qkv.host, shape);

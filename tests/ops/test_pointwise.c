@@ -33,10 +33,13 @@ static void rope_turns_q_and_k_either_way_and_leaves_v(void **state) {
         describe_case("%ld heads of %ld", heads, head_size);
         Array qkv = random_reals(size[0] * length * 3 * heads * head_size, 1),
               turns = random_floats((first + length) * head_size, 0.5);
-        device->ops->rope(device,
-                          &(Rope){qkv.on_device, turns.on_device, size[0], length, heads, head_size, first, c % 2});
+        int32_t places[40];
+        for (int64_t i = 0; i < length; i++) places[i] = (int32_t)(first + i * 7 % length);
+        device->ops->rope(device, &(Rope){qkv.on_device, turns.on_device, size[0], length, heads, head_size,
+                                          first ? copy_to_device(places, sizeof places) : NULL, c % 2});
         for (int64_t vector = 0; vector < qkv.count / head_size; vector++) {
-            const double *own = turns.host + (first + vector / (3 * heads) % length) * head_size;
+            const double *own =
+                turns.host + (first ? places[vector / (3 * heads)] : vector / (3 * heads) % length) * head_size;
             if (vector / heads % 3 < 2) reference_turn(qkv.host + vector * head_size, own, head_size, c % 2);
         }
         assert_matches(qkv, EXACT);

@@ -27,6 +27,17 @@ def gpt2():
 
 
 @pytest.fixture(scope="session")
+def task_folder():
+    """The folder that has a task's data."""
+
+    def find(task, kind="eval"):
+        local = Path(os.environ["DATA"], kind)
+        return local if local.exists() else fetched(task)
+
+    return find
+
+
+@pytest.fixture(scope="session")
 def hellaswag():
     local = Path(os.environ["DATA"], "eval/hellaswag_original_1000.jsonl")
     return local if local.exists() else fetched("hellaswag") / "hellaswag_val.jsonl"

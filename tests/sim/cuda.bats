@@ -161,3 +161,13 @@ END
     [[ $output == *"operations    passed"*"loss curve    passed"*"resume        passed"*"kernel times  passed"* ]]
     [[ $output != *tokens/s* && $(LD_LIBRARY_PATH=gpu-kit/lib ldd gpu-kit/bin/train) == *gpu-kit/lib/libjson-c* ]]
 }
+
+@test "packed scoring and batched sampling follow the CPU's" {
+    make_data && train_small --device cpu --ckpt out
+    sentences 9 | jq -Rc '{query: ("So " + .), choices: ["the cat", "the dog sat", "a"], gold: 0}' >items.jsonl
+    losses() { evaluate -q --task choice --data items.jsonl --per-item --json "$@" out | jq -sc 'map(.losses // empty)'; }
+    greedy() { sentences 3 | sample -q --prompts - --temperature 0 --tokens 4 "$@" out; }
+    near "$(losses --device cuda --precision fp32)" "$(losses --device cpu)" 1e-4
+    near "$(losses --device cuda --precision bf16)" "$(losses --device cpu)" 0.1
+    same "$(greedy --device cuda --precision fp32)" "$(greedy --device cpu)"
+}

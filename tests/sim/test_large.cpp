@@ -102,10 +102,11 @@ void the_embedding_reaches_the_last_id_and_position(void **) {
         int32_t *ids = t.array<int32_t>(1), last = (int32_t)t.skipped;
         gpu_upload(gpu, ids, &last, sizeof last);
         const Embed op = {
-            t.watch(t.array<bf16>(WIDTH), 0, WIDTH), ids, t.input(WIDTH), t.input(WIDTH), 1, 1, WIDTH, last};
-        const EmbedGrad grad = {t.output<float>(WIDTH), t.output<float>(WIDTH), t.filled<bf16>(0, WIDTH)};
+            t.watch(t.array<bf16>(WIDTH), 0, WIDTH), ids, t.input(WIDTH), t.input(WIDTH), 1, 1, WIDTH, ids};
+        const Embed unplaced = {op.out, ids, op.token_table, nullptr, 1, 1, WIDTH};
+        const EmbedGrad grad = {t.output<float>(WIDTH), nullptr, t.filled<bf16>(0, WIDTH)};
         gpu_embed(gpu, &op);
-        gpu_embed_backward(gpu, &op, &grad);
+        gpu_embed_backward(gpu, &unplaced, &grad);
     });
 }
 
@@ -117,8 +118,7 @@ void the_embedding_reaches_the_last_tokens(void **) {
                           t.filled<bf16>(0, 2 * WIDTH),
                           t.all_rows() / 2,
                           2,
-                          WIDTH,
-                          0};
+                          WIDTH};
         gpu_embed(gpu, &op);
     });
 }
@@ -128,7 +128,7 @@ void pointwise_kernels_reach_the_last_tokens(void **) {
         const Swiglu op = {t.output(WIDTH), t.input(2 * WIDTH), t.all_rows(), WIDTH};
         const SwigluGrad grad = {t.output(2 * WIDTH), t.input(WIDTH)};
         const Drop drop = {t.output(WIDTH), t.input(WIDTH), t.all_rows(), WIDTH, {0.5F, 1, -t.skipped}};
-        const Rope rope = {t.updated(3 * WIDTH), t.filled<float>(0, 128), t.all_rows() / 2, 2, 16, 64, 0, false};
+        const Rope rope = {t.updated(3 * WIDTH), t.filled<float>(0, 128), t.all_rows() / 2, 2, 16, 64};
         gpu_swiglu(gpu, &op), gpu_swiglu_backward(gpu, &op, &grad), gpu_drop(gpu, &drop), gpu_rope(gpu, &rope);
     });
 }

@@ -7,7 +7,7 @@
 
 enum { QUERIES = 32, KEYS = 96, QUERY_VECS = QUERIES / LANES, TILE_FLOATS = KEYS * QUERIES };
 
-/* Up to this many new tokens, cached attention takes them one at a time. */
+/* Up to this many tokens that are left of a strand are taken one at a time. */
 enum { FEW_QUERIES = 4 };
 
 typedef struct {
@@ -17,11 +17,11 @@ typedef struct {
     float *scratch;
 } Job;
 
-/* One head of one row. Offsets into qkv hold for its gradient too, and likewise for out. */
+/* One head of one row or strand. Offsets into qkv hold for its gradient too, and likewise for out. */
 typedef struct {
     int64_t qkv_at, qkv_stride, out_at, out_stride;
     Matrix q, k, v; /* (position, head_size) */
-    int64_t past;   /* keys before the first query */
+    Strand strand;  /* a row is one with a single stretch */
 } HeadView;
 
 static int64_t thread_floats(int64_t head_size) {
@@ -39,8 +39,11 @@ static float *cached(const Job *job, int64_t head, int64_t which) {
 
 static HeadView view_of(const Job *job, int64_t row_and_head) {
     const Attention *op = job->op;
-    int64_t width = op->heads * op->head_size, head = row_and_head % op->heads;
-    int64_t first_token = row_and_head / op->heads * op->length;
+    const int64_t width = op->heads * op->head_size, head = row_and_head % op->heads, row = row_and_head / op->heads;
+    const int32_t length = (int32_t)op->length;
+    const Strand strand =
+        job->cache ? job->cache->strands[row] : (Strand){0, length, {[STRAND_STRETCHES - 1] = {0, length}}};
+    const int64_t first_token = job->cache ? strand.first : row * length;
     HeadView view = {.qkv_at = first_token * 3 * width + head * op->head_size,
                      .qkv_stride = 3 * width,
                      .out_at = first_token * width + head * op->head_size,
@@ -49,8 +52,29 @@ static HeadView view_of(const Job *job, int64_t row_and_head) {
     view.q = by_rows(q, view.qkv_stride);
     view.k = job->cache ? by_rows(cached(job, head, 0), op->head_size) : by_rows(q + width, view.qkv_stride);
     view.v = job->cache ? by_rows(cached(job, head, 1), op->head_size) : by_rows(q + 2 * width, view.qkv_stride);
-    view.past = job->cache ? job->cache->past : 0;
+    view.strand = strand;
     return view;
+}
+
+/* Keys that lie together, and how many positions the first of them is after the strand's first token. */
+typedef struct {
+    int stretch;
+    int64_t slot, count, lead;
+} KeyTile;
+
+/* Goes through the keys that the strand's first `queries` tokens attend to, from a tile of {0}. */
+static bool next_keys(const Strand *strand, int64_t queries, KeyTile *tile) {
+    for (int64_t done = tile->count ? tile->slot + tile->count - strand->stretches[tile->stretch].slot : 0;
+         tile->stretch < STRAND_STRETCHES; tile->stretch++, done = 0) {
+        const bool own = tile->stretch == STRAND_STRETCHES - 1;
+        const int64_t past = strand->stretches[tile->stretch].count - (own ? strand->count : 0),
+                      left = past + (own ? queries : 0) - done;
+        if (left > 0)
+            return *tile = (KeyTile){tile->stretch, strand->stretches[tile->stretch].slot + done, min64(KEYS, left),
+                                     done - past},
+                   true;
+    }
+    return false;
 }
 
 static Matrix rows_transposed(Matrix matrix, int64_t first) {
@@ -113,14 +137,10 @@ static void store_transposed(float *to, int64_t stride, const float *sum, const 
     }
 }
 
-static void forward_queries(void *context, int64_t task, int thread) {
-    const Job *job = context;
+static void forward_queries(const Job *job, int64_t row_and_head, int64_t first, int thread) {
     const Attention *op = job->op;
-    const int64_t depth = op->head_size, blocks = ceil_div(op->length, QUERIES);
-    const int64_t first =
-        (blocks - 1 - task % blocks) * QUERIES; /* the longest first, so that the threads end together */
-    const int64_t queries = min64(QUERIES, op->length - first);
-    const HeadView head = view_of(job, task / blocks);
+    const HeadView head = view_of(job, row_and_head);
+    const int64_t depth = op->head_size, queries = min64(QUERIES, head.strand.count - first);
     float *scores = job->scratch + thread * thread_floats(depth), *q_t = scores + TILE_FLOATS,
           *sum = q_t + depth * QUERIES;
 
@@ -128,26 +148,31 @@ static void forward_queries(void *context, int64_t task, int thread) {
     for (int v = 0; v < QUERY_VECS; v++) peak[v] = vec_splat(-INFINITY);
     gemm_pack(q_t, QUERIES, rows_transposed(head.q, first), depth, queries);
     floats_zero(sum, depth * QUERIES);
-    for (int64_t key = 0, end = head.past + first + queries; key < end; key += KEYS) {
-        int64_t keys = min64(KEYS, end - key);
-        tile_product(scores, head.k, key, keys, q_t, depth);
-        mask_future(scores, keys, key - head.past - first);
-        softmax_step(scores, keys, op->scale, peak, total, sum, depth);
-        drop_tile(scores, op, task / blocks, key, keys, first);
-        gather_product(sum, head.v, key, keys, scores, depth);
+    for (KeyTile keys = {0}; next_keys(&head.strand, first + queries, &keys);) {
+        tile_product(scores, head.k, keys.slot, keys.count, q_t, depth);
+        mask_future(scores, keys.count, keys.lead - first);
+        softmax_step(scores, keys.count, op->scale, peak, total, sum, depth);
+        drop_tile(scores, op, row_and_head, keys.slot, keys.count, first);
+        gather_product(sum, head.v, keys.slot, keys.count, scores, depth);
     }
     for (int v = 0; v < QUERY_VECS; v++) inverse[v] = 1 / total[v];
     store_transposed((float *)op->out + head.out_at + first * head.out_stride, head.out_stride, sum, inverse, queries,
                      depth);
     for (int64_t i = 0; !job->cache && i < queries; i++) {
-        op->log_sums[task / blocks * op->length + first + i] =
+        op->log_sums[row_and_head * op->length + first + i] =
             peak[i / LANES][i % LANES] * op->scale + logf(total[i / LANES][i % LANES]);
     }
 }
 
+/* The longest first, so that the threads end together. */
+static void forward_row(void *context, int64_t task, int thread) {
+    const int64_t blocks = ceil_div(((Job *)context)->op->length, QUERIES);
+    forward_queries(context, task / blocks, (blocks - 1 - task % blocks) * QUERIES, thread);
+}
+
 void cpu_attention(Device *device, const Attention *op) {
     Job job = {.op = op, .scratch = device->workspace};
-    cpu_run(device, op->rows * op->heads * ceil_div(op->length, QUERIES), forward_queries, &job);
+    cpu_run(device, op->rows * op->heads * ceil_div(op->length, QUERIES), forward_row, &job);
 }
 
 /* scores become the probabilities p again; d_scores, given as d_p, become scale p (d_p - delta). */
@@ -223,17 +248,16 @@ void cpu_attention_backward(Device *device, const Attention *op, const Attention
 }
 
 /* One query, where a tile would be all padding: here the lanes run along the head instead. */
-static void forward_one_query(void *context, int64_t task, int thread) {
-    const Job *job = context;
+static void forward_one_query(const Job *job, int64_t strand_and_head, int64_t query, int thread) {
     const Attention *op = job->op;
-    const HeadView head = view_of(job, task / op->length);
-    const int64_t depth = op->head_size, query = task % op->length;
+    const HeadView head = view_of(job, strand_and_head);
+    const int64_t depth = op->head_size;
     const float *q = head.q.data + query * head.qkv_stride;
     float *scores = job->scratch + thread * thread_floats(depth), *sum = scores + TILE_FLOATS;
     float peak = -INFINITY, total = 0;
     floats_zero(sum, depth);
-    for (int64_t first = 0, end = head.past + query + 1; first < end; first += KEYS) {
-        int64_t keys = min64(KEYS, end - first);
+    for (KeyTile tile = {0}; next_keys(&head.strand, query + 1, &tile);) {
+        const int64_t first = tile.slot, keys = tile.count;
         gemm_few_rows((Product){1, keys, depth, by_rows(q, depth), rows_transposed(head.k, first), scores, keys, {0}});
         float top = peak;
         for (int64_t key = 0; key < keys; key++) top = scores[key] > top ? scores[key] : top;
@@ -252,18 +276,31 @@ static void forward_one_query(void *context, int64_t task, int thread) {
     for (int64_t d = 0; d < depth; d++) ((float *)op->out)[head.out_at + query * head.out_stride + d] = sum[d] / total;
 }
 
-void cpu_attention_cached(Device *device, const Attention *op, const KeyValueCache *cache) {
-    Job job = {.op = op, .cache = cache, .scratch = device->workspace};
-    for (int64_t t = 0; t < op->length; t++) {
+static void forward_strand(void *context, int64_t task, int thread) {
+    const Job *job = context;
+    const int64_t blocks = ceil_div(job->cache->longest, QUERIES), first = (blocks - 1 - task % blocks) * QUERIES;
+    const int64_t count = job->cache->strands[task / blocks / job->op->heads].count;
+    if (count - first > FEW_QUERIES) {
+        forward_queries(job, task / blocks, first, thread);
+    } else {
+        for (int64_t query = first; query < count; query++) forward_one_query(job, task / blocks, query, thread);
+    }
+}
+
+static void join_cache(const void *context, int64_t begin, int64_t end) {
+    const Job *job = context;
+    const Attention *op = job->op;
+    for (int64_t t = begin; t < end; t++) {
         for (int64_t i = 0; i < 2 * op->heads; i++) { /* this token's keys, then its values */
             const float *from = (const float *)op->qkv + ((3 * t + 1) * op->heads + i) * op->head_size;
-            floats_copy(cached(&job, i % op->heads, i / op->heads) + (cache->past + t) * op->head_size, from,
+            floats_copy(cached(job, i % op->heads, i / op->heads) + job->cache->slots[t] * op->head_size, from,
                         op->head_size);
         }
     }
-    if (op->length <= FEW_QUERIES) {
-        cpu_run(device, op->heads * op->length, forward_one_query, &job);
-    } else {
-        cpu_run(device, op->heads * ceil_div(op->length, QUERIES), forward_queries, &job);
-    }
+}
+
+void cpu_attention_cached(Device *device, const Attention *op, const KeyValueCache *cache) {
+    Job job = {.op = op, .cache = cache, .scratch = device->workspace};
+    cpu_run_ranges(device, op->length, ROW_GROUP, join_cache, &job);
+    cpu_run(device, cache->strand_count * op->heads * ceil_div(cache->longest, QUERIES), forward_strand, &job);
 }

@@ -1,6 +1,8 @@
 #include "kernels/cpu/ops/kernels.h"
 
-static int64_t position_of(const Embed *op, int64_t token) { return op->first_position + token % op->length; }
+static int64_t position_of(const Embed *op, int64_t token) {
+    return op->positions ? op->positions[token] : token % op->length;
+}
 
 static void embed_tokens(const void *context, int64_t begin, int64_t end) {
     const Embed *op = context;

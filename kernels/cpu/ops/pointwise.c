@@ -49,7 +49,7 @@ static void turn_tokens(const void *context, int64_t begin, int64_t end) {
     const Rope *op = context;
     const int64_t half = op->head_size / 2;
     for (int64_t t = begin; t < end; t++) {
-        const float *turns = op->turns + (op->first_position + t % op->length) * op->head_size;
+        const float *turns = op->turns + (op->positions ? op->positions[t] : t % op->length) * op->head_size;
         for (int64_t head = 0; head < 2 * op->heads; head++) { /* those of q, then those of k */
             float *low = (float *)op->qkv + (3 * t * op->heads + head) * op->head_size, *high = low + half;
             for (int64_t i = 0, left = half; left > 0; i += LANES, left -= LANES) {

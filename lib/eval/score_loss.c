@@ -1,12 +1,12 @@
-/* The `loss` task: on a folder of shards, a token stream or plain text. */
+/* The `loss` scorer: on a folder of shards, a token stream or plain text. */
 #include "base/arith.h"
 #include "base/checksum.h"
 #include "base/filekind.h"
 #include "base/source.h"
 #include "data/dataset.h"
 #include "data/stream.h"
+#include "eval/job.h"
 #include "eval/loss.h"
-#include "eval/task.h"
 #include "text/corpus.h"
 
 #include <math.h>
@@ -105,7 +105,8 @@ static bool read_own_shards(LossData *data, const ModelFile *file, const char **
            fail_more(err, "; name the data to score with --data");
 }
 
-static bool score_data(const TaskJob *job, const LossData *data, Json *result, Error *err) {
+static bool score_data(const Job *job, const LossData *data, Error *err) {
+    Json *result = job->result;
     const int64_t context = job->file->config.context, stride = job->options->stride ? job->options->stride : context;
     if (stride > context)
         return fail_usage(err, "--stride must be at most the model's context, %lld", (long long)context);
@@ -117,7 +118,7 @@ static bool score_data(const TaskJob *job, const LossData *data, Json *result, E
     LossScore score;
     Progress progress = progress_start(30);
     bool ok = loaded_model_new(&loaded, job->file, use, job->ranks->device, err) &&
-              ranks_have_same(job->ranks, data->checksum, "data", err) &&
+
               loss_score(loaded.model, job->ranks, &data->mix, (LossWindows){context, stride, data->wanted - 1},
                          &progress, &score, err);
     loaded_model_free(&loaded);
@@ -130,20 +131,17 @@ static bool score_data(const TaskJob *job, const LossData *data, Json *result, E
     return true;
 }
 
-static bool run(const TaskJob *job, Json *result, Error *err) {
+bool score_loss(Job *job, Error *err) {
     const char *path = job->options->data;
+    if (!path && job->task->data)
+        path = task_find_file(job->task, job->task->data, NULL, &job->path, err) ? job->path.text : NULL;
     LossData data = {.wanted = job->options->limit ? job->options->limit + 1 : INT64_MAX};
     bool ok = (path ? read_data(&data, job->file, path_of("%s", path), err)
                     : read_own_shards(&data, job->file, &path, err)) &&
               (mix_tokens(&data.mix) >= 2 || fail(err, "%s holds no text to score", path));
-    if (ok) {
-        json_put_text(result, "data", path);
-        json_put_hex(result, "data_checksum", data.checksum);
-    }
-    ok = ok && (!job->ranks || score_data(job, &data, result, err));
+    if (ok) job->path = path_of("%s", path);
+    ok = job_has_read(job, ok, data.checksum, err) && (!job->ranks || score_data(job, &data, err));
     dataset_close(&data.dataset);
     ids_free(&data.ids);
     return ok;
 }
-
-const Task LOSS_TASK = {"loss", "windows", run};

@@ -1,0 +1,61 @@
+#include "eval/examples.h"
+
+#include "eval/tidy.h"
+
+typedef struct {
+    Examples *examples;
+    const Task *task;
+    Tokenizer *tokenizer;
+    Buffer text;
+} Reading;
+
+static Span label_value(const Task *task, int64_t label) {
+    return span_trim((Span){task->labels.items[label], strcspn(task->labels.items[label], ":")});
+}
+
+Span examples_label_text(const Task *task, int64_t label) {
+    const char *text = strchr(task->labels.items[label], ':') + 1;
+    return span_trim((Span){text, strlen(text)});
+}
+
+static bool find_label(const Task *task, const Json *record, const char *key, int64_t *label, Error *err) {
+    const Span found = span_trim(record_text(json_object_object_get(record, key)));
+    for (*label = 0; found.start && *label < task->labels.count; ++*label) {
+        const Span value = label_value(task, *label);
+        if (value.size == found.size && memcmp(value.start, found.start, value.size) == 0) return true;
+    }
+    fail(err, "\"%s\" must be one of", key);
+    for (int i = 0; i < task->labels.count; i++)
+        fail_more(err, "%s %.*s", i ? "," : "", (int)label_value(task, i).size, label_value(task, i).start);
+    return false;
+}
+
+static bool add_example(void *context, const Json *record, int64_t line, bool *enough, Error *err) {
+    Reading *reading = context;
+    Examples *examples = reading->examples;
+    Example example = {ids_count(&examples->ids), .line = line};
+    const int schema = task_fill(reading->task, record, &reading->text, err);
+    if (schema < 0 || !find_label(reading->task, record, reading->task->answers.items[schema], &example.label, err))
+        return false;
+    tidy_collapse(&reading->text);
+    if (!reading->text.size) return fail(err, "the item has no text");
+    if (!tokenizer_encode(reading->tokenizer, (Span){reading->text.data, reading->text.size}, &examples->ids, err))
+        return false;
+    example.count = ids_count(&examples->ids) - example.first;
+    if (example.count <= MAX_EXAMPLE_TOKENS)
+        return buffer_append(&examples->classes[example.label], &example, sizeof example, err);
+    ids_resize(&examples->ids, example.first);
+    return examples->dropped++, true;
+}
+
+bool examples_read(Examples *examples, const Task *task, const char *path, Tokenizer *tokenizer, Error *err) {
+    Reading reading = {examples, task, tokenizer};
+    const bool ok = records_each(path, task->format, task->encoding, add_example, &reading, err);
+    buffer_free(&reading.text);
+    return ok;
+}
+
+void examples_free(Examples *examples) {
+    for (int i = 0; i < MAX_CHOICES; i++) buffer_free(&examples->classes[i]);
+    ids_free(&examples->ids);
+}

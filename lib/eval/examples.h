@@ -1,0 +1,33 @@
+/* The labelled examples of a few-shot task, tokenized, by class. */
+#pragma once
+
+#include "eval/items.h"
+#include "eval/task.h"
+
+enum { MAX_EXAMPLE_TOKENS = 256 };
+
+typedef struct {
+    int64_t first, count; /* in Examples.ids */
+    int64_t label, line;
+} Example;
+
+/* Starts as {0}. Free it either way. */
+typedef struct {
+    Buffer classes[MAX_CHOICES];
+    Ids ids;
+    int64_t dropped; /* for their length */
+} Examples;
+
+bool examples_read(Examples *examples, const Task *task, const char *path, Tokenizer *tokenizer, Error *err);
+
+static inline int64_t examples_in(const Examples *examples, int64_t label) {
+    return (int64_t)(examples->classes[label].size / sizeof(Example));
+}
+static inline const Example *example_at(const Examples *examples, int64_t label, int64_t index) {
+    return (const Example *)examples->classes[label].data + index;
+}
+
+/* The words that the model scores for a label. */
+Span examples_label_text(const Task *task, int64_t label);
+
+void examples_free(Examples *examples);

@@ -1,0 +1,128 @@
+#include "eval/records.h"
+
+#include "base/file.h"
+#include "base/options.h"
+#include "text/utf8.h"
+
+#include <iconv.h>
+#include <stdlib.h>
+
+enum { MAX_BYTES = 1 << 30 };
+
+static bool convert(Buffer *text, const char *encoding, Error *err) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1) return fail(err, "there is no encoding '%s'; iconv -l lists them", encoding);
+    Buffer out = {0};
+    size_t left = text->size, room = 4 * left;
+    bool ok = buffer_reserve(&out, room, err);
+    char *from = text->data, *to = out.data;
+    ok = ok &&
+         (iconv(converter, &from, &left, &to, &room) != SIZE_MAX || fail(err, "it is neither UTF-8 nor %s", encoding));
+    if (ok) out.size = (size_t)(to - out.data);
+    iconv_close(converter);
+    buffer_free(text);
+    *text = out;
+    return ok;
+}
+
+bool records_load_text(const char *path, const char *encoding, Buffer *text, Error *err) {
+    if (!text_load(path, MAX_BYTES, text, err)) return false;
+    const size_t valid = utf8_valid_prefix((Span){text->data, text->size});
+    if (valid == text->size) return true;
+    if (encoding) return convert(text, encoding, err) || fail_at(err, "%s: ", path);
+    Lines lines = lines_of(text->data, valid + 1);
+    for (Span line; lines_next(&lines, &line);) {
+    }
+    return fail(err, "%s, line %lld: not UTF-8; convert the file with iconv", path, (long long)lines.number);
+}
+
+Span record_text(Json *value) {
+    if (json_object_is_type(value, json_type_string))
+        return (Span){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
+    if (!value || json_object_is_type(value, json_type_array) || json_object_is_type(value, json_type_object))
+        return (Span){0};
+    return (Span){json_line(value), strlen(json_line(value))};
+}
+
+static Json *labelled_line(Span line) {
+    line = span_trim(line);
+    size_t size = 0;
+    while (size < line.size && line.start[size] != ' ' && line.start[size] != '\t') size++;
+    Json *record = json_object_new_object();
+    json_put(record, "label", json_new_span((Span){line.start, size}));
+    json_put(record, "text", json_new_span(span_trim((Span){line.start + size, line.size - size})));
+    return record;
+}
+
+/* As RFC 4180 has it, so a quoted field may take further lines. TSV has no quoting. */
+static bool split_fields(Lines *lines, Span line, char separator, Json *fields, Error *err) {
+    Buffer field = {0};
+    bool ok = true, quoted = false, fresh = true;
+    for (size_t at = 0; ok && (at <= line.size); at++) {
+        if (at == line.size && quoted) {
+            ok = (lines_next(lines, &line) || fail(err, "a quote is never closed")) &&
+                 buffer_append(&field, "\n", 1, err);
+            at = SIZE_MAX;
+        } else if (at == line.size || (!quoted && line.start[at] == separator)) {
+            json_object_array_add(fields, json_new_span((Span){field.data, field.size}));
+            field.size = 0, fresh = true;
+        } else if (line.start[at] == '"' && separator == ',' && (fresh || (quoted && !span_has(line, at, "\"\"")))) {
+            quoted = fresh, fresh = false;
+        } else {
+            ok = buffer_append(&field, &line.start[at], 1, err);
+            at += quoted && line.start[at] == '"', fresh = false;
+        }
+    }
+    buffer_free(&field);
+    return ok;
+}
+
+static Json *table_row(Lines *lines, Span line, char separator, Json *names, Error *err) {
+    Json *fields = json_object_new_array(), *record = NULL;
+    const size_t count = json_object_array_length(names);
+    if (split_fields(lines, line, separator, fields, err) &&
+        (json_object_array_length(fields) == count ||
+         fail(err, "it has %zu fields, but the first row names %zu", json_object_array_length(fields), count))) {
+        record = json_object_new_object();
+        for (size_t i = 0; i < count; i++)
+            json_put(record, json_object_get_string(json_object_array_get_idx(names, i)),
+                     json_object_get(json_object_array_get_idx(fields, i)));
+    }
+    json_free(fields);
+    return record;
+}
+
+static Json *read_record(Lines *lines, Span line, RecordFormat format, Json *names, Error *err) {
+    if (format == RECORDS_LABELLED) return labelled_line(line);
+    if (format != RECORDS_JSONL) return table_row(lines, line, format == RECORDS_CSV ? ',' : '\t', names, err);
+    Json *record = json_parse(line.start, line.size, err);
+    if (!record) fail_more(err, "; the file must hold one JSON object on each line");
+    return record;
+}
+
+bool records_each(const char *path, RecordFormat format, const char *encoding, RecordVisit *visit, void *context,
+                  Error *err) {
+    for (RecordFormat named = 0; named < RECORDS_LABELLED; named++) {
+        if (text_ends_with(path, path_of(".%s", choice_word(RECORD_FORMAT_CHOICES, (int)named).text).text))
+            format = named;
+    }
+    Buffer text = {0};
+    Json *names = json_object_new_array();
+    bool ok = records_load_text(path, encoding, &text, err), enough = false, any = false;
+    Lines lines = lines_of(text.data, text.size);
+    for (Span line; ok && !enough && lines_next(&lines, &line);) {
+        const int64_t number = lines.number;
+        if (!span_trim(line).size) continue;
+        if ((format == RECORDS_CSV || format == RECORDS_TSV) && !json_object_array_length(names)) {
+            ok = split_fields(&lines, line, format == RECORDS_CSV ? ',' : '\t', names, err);
+        } else {
+            Json *record = read_record(&lines, line, format, names, err);
+            any = ok = record && visit(context, record, number, &enough, err);
+            json_free(record);
+        }
+        if (!ok) fail_at(err, "%s, line %lld: ", path, (long long)number);
+    }
+    json_free(names);
+    buffer_free(&text);
+    return ok && (any || fail(err, "%s holds no items", path));
+}
