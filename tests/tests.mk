@@ -109,3 +109,4 @@ bench:
 	tests/venv.sh reference python tests/bench/training.py $(BUILD)/bin
 	tests/venv.sh reference python tests/bench/ranks.py $(BUILD)/bin
 	tests/venv.sh reference python tests/bench/evaluating.py $(BUILD)/bin "$(FETCHED)" "$(DATA)"
+	tests/venv.sh reference python tests/bench/packing.py $(BUILD)/bin

@@ -58,7 +58,9 @@ static bool write_folder(const Options *opt, const Invocation *call, Error *err)
         return fail_usage(err, "--val brings the validation split, so --val-fraction and --val-tokens do not apply");
     }
     StreamReader *in = stream_reader_open(call->words, call->count, err);
-    ShardWriter *out = in ? shard_writer_open(opt->folder, stream_reader_vocab(in), &opt->layout, err) : NULL;
+    ShardWriter *out =
+        in ? shard_writer_open(opt->folder, stream_reader_vocab(in), stream_reader_row_length(in), &opt->layout, err)
+           : NULL;
     bool read = out && (!opt->val_stream || add_validation(out, opt->val_stream, err)) &&
                 shard_writer_drain(out, in, SPLIT_TRAIN, err);
     if (out && !read) fail_more(err, ". Nothing was written to %s", opt->folder);

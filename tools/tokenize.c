@@ -95,7 +95,7 @@ static bool encode(const Options *opt, const Invocation *call, Error *err) {
         if (ok) out.printer.bpe = tokenizer_bpe(job.tokenizer);
     }
     if (ok && !opt->ids && !opt->count && !opt->json) {
-        out.stream = stream_writer_open(&standard_output, &vocab, err);
+        out.stream = stream_writer_open(&standard_output, &vocab, 0, err);
         ok = out.stream != NULL;
     }
     ok = ok && corpus_tokenize(&job, call->words, call->count, &counts, err) &&

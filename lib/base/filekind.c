@@ -17,6 +17,8 @@ static const struct {
     {SIGNATURE(0, STREAM_MAGIC), "a token stream, which shard and tokenize --decode take"},
     {SIGNATURE(0, "\x88\xd8\x34\x01"), SHARD},
     {SIGNATURE(0, "\x69\x29\x35\x01"), SHARD},
+    {SIGNATURE(0, "\x6a\x29\x35\x01"), SHARD},
+    {SIGNATURE(0, "\x6b\x29\x35\x01"), SHARD},
     {SIGNATURE(0, "\xc6\xd7\x34\x01"), "a model of llm.c's, which evaluate, sample and ckpt-convert take"},
     {SIGNATURE(4, "\0\0\0\0{"), "a checkpoint or other safetensors file, which ckpt-inspect, evaluate and sample take"},
     {SIGNATURE(0, "\x1f\x8b"), "compressed with gzip; unpack it with zcat"},

@@ -12,7 +12,10 @@ typedef enum {
     RANDOM_DOCUMENT_ORDER = 4,
     RANDOM_DROPOUT = 5,
     RANDOM_WINDOWS = 6,
-    RANDOM_DEMONSTRATIONS = 7
+    RANDOM_DEMONSTRATIONS = 7,
+    RANDOM_NEIGHBOURS = 8,
+    RANDOM_INSTANCE_ORDER = 9,
+    RANDOM_QUERY_ORDER = 10
 } RandomUse;
 
 /* 64 bits, also fit to be the key of a sub-sequence. */

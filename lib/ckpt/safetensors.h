@@ -1,8 +1,8 @@
 /* The safetensors container: a 64-bit length, a JSON header, then the tensors' bytes. */
 #pragma once
 
+#include "base/dtype.h"
 #include "base/json.h"
-#include "ckpt/dtype.h"
 
 enum { SAFETENSORS_PREFIX = sizeof(uint64_t) };
 

@@ -13,12 +13,6 @@ typedef struct {
 /* Room for `tokens` in any shape; the caller sets rows and length. Free it either way. */
 bool batch_new(Batch *batch, int64_t tokens, Error *err);
 
-/* Tokens first .. first + count of a sequence: `count` inputs, and one token more for the last target. The first
-   `unscored` targets are only context. */
-typedef struct {
-    int64_t first, count, unscored;
-} Window;
-
 /* Fills a row from a window no longer than it, and pads the rest. Each scored target gets `weight`. */
 bool batch_fill_row(Batch *batch, int64_t row, const Tokens *tokens, Window window, float weight, Error *err);
 void batch_free(Batch *batch);

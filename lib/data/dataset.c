@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/checksum.h"
 #include "data/foreign.h"
+#include "data/stream.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -11,6 +12,10 @@
 const Vocab *dataset_vocab(const Dataset *data) {
     static const Vocab gpt2 = VOCAB_OF_GPT2;
     return data->count ? &data->sources[0].folders[0].manifest.vocab : &gpt2;
+}
+
+int64_t dataset_row_length(const Dataset *data) {
+    return data->count ? data->sources[0].folders[0].manifest.row_length : 0;
 }
 
 static bool add_folder(Dataset *data, const char *folder, Error *err) {
@@ -23,6 +28,11 @@ static bool add_folder(Dataset *data, const char *folder, Error *err) {
     const Shards *first = data->sources[0].folders;
     const uint64_t digest = manifest_digest(&shards->manifest);
     data->digest = shards == first ? digest : checksum(&digest, sizeof digest, data->digest);
+    if (shards->manifest.row_length != first->manifest.row_length)
+        return fail(err,
+                    "%s holds %s, but %s holds %s; they cannot be mixed, but pack-icl --lm takes a folder of documents",
+                    folder, row_length_label(shards->manifest.row_length).text, first->folder,
+                    row_length_label(first->manifest.row_length).text);
     return vocab_equal(&shards->manifest.vocab, &first->manifest.vocab) ||
            fail(err, "the tokenizer of %s is %s, but that of %s is %s; they cannot be mixed", folder,
                 vocab_label(&shards->manifest.vocab).text, first->folder, vocab_label(&first->manifest.vocab).text);
@@ -74,7 +84,8 @@ bool dataset_open(Dataset *data, const char *const *names, int count, Error *err
             if (mixed && count > 1) data->digest = checksum(&data->sources[i].weight, sizeof weight, data->digest);
         }
     }
-    return true;
+    return !dataset_row_length(data) || data->count <= MAX_PORTIONS / 2 ||
+           fail_usage(err, "a mix of packed rows has at most %d sources", MAX_PORTIONS / 2);
 }
 
 static int64_t source_tokens(const DataSource *source, Split split) {
@@ -98,15 +109,50 @@ static bool read_source(const Tokens *tokens, int64_t first, int64_t count, int3
     return true;
 }
 
-Mix dataset_mix(const Dataset *data, Split split) {
-    Mix mix = {.count = data->count};
+static int64_t source_rows(const DataSource *source, Split split, RowKind kind) {
+    int64_t rows = 0;
+    for (int i = 0; i < source->count; i++) rows += source->folders[i].manifest.splits[split].rows[kind].count;
+    return rows;
+}
+
+int64_t dataset_rows(const Dataset *data, Split split, RowKind kind) {
+    int64_t rows = 0;
+    for (int i = 0; i < data->count; i++) rows += source_rows(&data->sources[i], split, kind);
+    return rows;
+}
+
+static bool find_row(const Portion *portion, int64_t row, Window *window, Error *err) {
+    const Split split = (Split)portion->tokens.part;
+    const Shards *folder = ((const DataSource *)portion->index)->folders;
+    int64_t before = 0;
+    for (; row >= folder->manifest.splits[split].rows[portion->kind].count; folder++)
+        row -= folder->manifest.splits[split].rows[portion->kind].count,
+            before += folder->manifest.splits[split].tokens;
+    return shards_find_row(folder, split, portion->kind, row, window, err) && (window->first += before, true);
+}
+
+static void add_portions(Mix *mix, const Dataset *data, Split split, RowKind kind, double share) {
+    Portion *first = mix->portions + mix->count;
     double total = 0;
-    for (int i = 0; i < data->count; i++) total += data->sources[i].weight;
-    for (int i = 0; i < data->count; i++) {
-        const DataSource *source = &data->sources[i];
-        mix.portions[i] =
-            (Portion){{source_tokens(source, split), read_source, source, (int)split}, source->weight / total};
+    for (const DataSource *source = data->sources; source < data->sources + data->count; source++) {
+        const int64_t rows = source_rows(source, split, kind);
+        if (kind && !rows) continue;
+        mix->portions[mix->count++] = (Portion){{source_tokens(source, split), read_source, source, (int)split},
+                                                source->weight,
+                                                kind,
+                                                rows,
+                                                find_row,
+                                                source};
+        total += source->weight;
     }
+    for (; first < mix->portions + mix->count; first++) first->share = first->share / total * share;
+}
+
+Mix dataset_mix(const Dataset *data, Split split) {
+    Mix mix = {.row_length = dataset_row_length(data)};
+    const double share = dataset_rows(data, split, ROW_ICL) && dataset_rows(data, split, ROW_LM) ? 0.5 : 1;
+    add_portions(&mix, data, split, mix.row_length ? ROW_ICL : ROW_DOCUMENT, share);
+    if (mix.row_length) add_portions(&mix, data, split, ROW_LM, share);
     return mix;
 }
 

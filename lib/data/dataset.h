@@ -16,13 +16,15 @@ typedef struct {
     uint64_t digest; /* changes with any token, weight or order; for one folder, it is the manifest's */
 } Dataset;
 
-/* All must have one tokenizer. No names give an empty set of GPT-2's. Close it either way. */
+/* All must have one tokenizer and one row length. No names give an empty set of GPT-2's. Close it either way. */
 bool dataset_open(Dataset *data, const char *const *names, int count, Error *err);
 
 const Vocab *dataset_vocab(const Dataset *data);
+int64_t dataset_row_length(const Dataset *data);
+int64_t dataset_rows(const Dataset *data, Split split, RowKind kind);
 int64_t dataset_tokens(const Dataset *data, Split split);
 
-/* Valid while `data` is. */
+/* Valid while `data` is. Each kind of packed rows has an equal share, divided among the sources that have it. */
 Mix dataset_mix(const Dataset *data, Split split);
 
 void dataset_close(Dataset *data);

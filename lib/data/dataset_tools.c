@@ -5,6 +5,7 @@
 #include "data/stream.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { RUN_TOKENS = 1 << 16 };
 
@@ -36,6 +37,10 @@ static void print_json(const Dataset *data, Totals totals) {
         json_put_int(json, path_of("%s_tokens", SPLIT_NAMES[split]).text, dataset_tokens(data, split));
         json_put_int(json, path_of("%s_shards", SPLIT_NAMES[split]).text, totals.shards[split]);
     }
+    if (dataset_row_length(data)) json_put_int(json, "row_length", dataset_row_length(data));
+    for (int i = 0; dataset_row_length(data) && i < 2 * SPLIT_COUNT; i++)
+        json_put_int(json, path_of("%s_%s_rows", SPLIT_NAMES[i / 2], ROW_KIND_NAMES[ROW_ICL - i % 2]).text,
+                     dataset_rows(data, i / 2, ROW_ICL - i % 2));
     json_put_text(json, "tokenizer", vocab_label(dataset_vocab(data)).text);
     json_put_int(json, "vocab_size", dataset_vocab(data)->size);
     json_put(json, "checksums", json_object_new_boolean(!totals.foreign));
@@ -51,10 +56,15 @@ void dataset_describe(const Dataset *data, bool as_json) {
     }
     printf("folders    %s%s\n", label_count(totals.folders).text,
            totals.foreign ? " (another trainer's shards, without checksums)" : "");
-    if (!totals.foreign) printf("documents  %s\n", label_count(totals.documents).text);
+    if (dataset_row_length(data)) printf("holds      %s\n", row_length_label(dataset_row_length(data)).text);
+    if (!totals.foreign && !dataset_row_length(data)) printf("documents  %s\n", label_count(totals.documents).text);
     for (Split split = 0; split < SPLIT_COUNT; split++) {
-        printf("%-10s %s in %s\n", SPLIT_NAMES[split], label_counted(dataset_tokens(data, split), "token").text,
+        printf("%-10s %s in %s", SPLIT_NAMES[split], label_counted(dataset_tokens(data, split), "token").text,
                label_counted(totals.shards[split], "shard").text);
+        if (dataset_row_length(data))
+            printf(": %s and %s", label_counted(dataset_rows(data, split, ROW_ICL), "ICL row").text,
+                   label_counted(dataset_rows(data, split, ROW_LM), "LM row").text);
+        putchar('\n');
     }
     printf("tokenizer  %s\ndigest     %s\n", vocab_label(dataset_vocab(data)).text, label_hex(data->digest).text);
 }
@@ -85,7 +95,34 @@ static bool write_run(Reading *reading, const int32_t *ids, int64_t count, Error
     return stream_writer_put(reading->writer, &(Record){ids + start, count - start, false, false}, err);
 }
 
+static void count_read(Reading *reading, int64_t count) {
+    reading->done += count;
+    progress_update(&reading->progress, (double)reading->done / (double)reading->total, "%s",
+                    label_counted(reading->done, "token").text);
+}
+
+static bool read_rows(Reading *reading, const Mix *mix, Error *err) {
+    int32_t *ids = memory_new((size_t)mix->row_length, sizeof *ids, err);
+    bool ok = ids != NULL;
+    for (const Portion *portion = mix->portions; portion < mix->portions + mix->count; portion++) {
+        for (int64_t row = 0; ok && row < portion->rows; row++) {
+            Window window = {0};
+            ok =
+                portion->find_row(portion, row, &window, err) &&
+                portion->tokens.read(&portion->tokens, window.first, window.count + 1, ids, err) &&
+                (!reading->writer ||
+                 stream_writer_put(reading->writer,
+                                   &(Record){ids, window.count + 1, true, false, portion->kind, window.unscored}, err));
+            count_read(reading, window.count + 1);
+        }
+    }
+    free(ids);
+    return ok;
+}
+
 static bool read_split(Reading *reading, const Dataset *data, Split split, Error *err) {
+    const Mix mix = dataset_mix(data, split);
+    if (mix.row_length) return read_rows(reading, &mix, err);
     int32_t ids[RUN_TOKENS];
     for (const DataSource *source = data->sources; source < data->sources + data->count; source++) {
         for (const Shards *folder = source->folders; folder < source->folders + source->count; folder++) {
@@ -95,9 +132,7 @@ static bool read_split(Reading *reading, const Dataset *data, Split split, Error
                 if (!tokens.read(&tokens, at, count, ids, err) ||
                     (reading->writer && !write_run(reading, ids, count, err)))
                     return false;
-                reading->done += count;
-                progress_update(&reading->progress, (double)reading->done / (double)reading->total, "%s",
-                                label_counted(reading->done, "token").text);
+                count_read(reading, count);
             }
             if (!end_document(reading, ids, 0, err)) return false;
         }
@@ -117,7 +152,7 @@ bool dataset_verify(const Dataset *data, Error *err) {
 
 bool dataset_cat(const Dataset *data, File *out, Error *err) {
     const Vocab *vocab = dataset_vocab(data);
-    Reading reading = {.writer = stream_writer_open(out, vocab, err),
+    Reading reading = {.writer = stream_writer_open(out, vocab, dataset_row_length(data), err),
                        .end_of_text = vocab->end_of_text,
                        .total = dataset_tokens(data, SPLIT_TRAIN),
                        .progress = progress_start(30)};

@@ -5,6 +5,7 @@
 #include "base/filekind.h"
 #include "base/lines.h"
 #include "data/ids.h"
+#include "data/npy.h"
 #include "data/shard_file.h"
 
 #include <fcntl.h>
@@ -36,16 +37,11 @@ static Split split_of(const char *name) {
     return split;
 }
 
-/* After the magic and version come the header's size and a Python dict, as numpy.save spells it. */
 static bool parse_npy(const char *path, const char *head, int64_t *offset, int64_t *tokens, Error *err) {
-    const int size_bytes = head[6] == 1 ? 2 : 4;
-    uint32_t header_size = 0;
-    memcpy(&header_size, head + 8, (size_t)size_bytes);
-    *offset = 8 + size_bytes + (int64_t)header_size;
-    const char *dict = head + 8 + size_bytes, *shape = strstr(dict, "'shape': (");
-    char *end = NULL;
-    if (shape) *tokens = strtoll(shape + strlen("'shape': ("), &end, 10);
-    return (strstr(dict, "'descr': '<u2'") && end && strncmp(end, ",)", 2) == 0) ||
+    NpyHeader header;
+    const bool parsed = npy_parse(head, &header);
+    *offset = header.offset, *tokens = header.shape[0];
+    return (parsed && header.rank == 1 && strcmp(header.type, "<u2") == 0) ||
            fail(err, "%s is not a flat array of uint16; numpy.save(path, ids.ravel().astype('uint16')) makes one",
                 path);
 }

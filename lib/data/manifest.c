@@ -3,12 +3,13 @@
 #include "base/checksum.h"
 #include "base/filekind.h"
 #include "data/shard_file.h"
+#include "data/stream.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #define FORMAT_NAME "lmpipe-shards"
-enum { MANIFEST_VERSION = 1 };
+enum { DOCUMENTS_VERSION = 1, ROWS_VERSION = 2 };
 
 const char *const SPLIT_NAMES[SPLIT_COUNT] = {"train", "val"};
 
@@ -28,6 +29,8 @@ uint64_t manifest_digest(const Manifest *manifest) {
     if (vocab->merges) digest = checksum(vocab->merges, strlen(vocab->merges), digest);
     for (const SplitList *list = manifest->splits; list < manifest->splits + SPLIT_COUNT; list++) {
         digest = checksum(list->shards, (size_t)list->shard_count * sizeof *list->shards, digest);
+        if (manifest->row_length)
+            digest = checksum(list->rows, sizeof list->rows, digest + (uint64_t)manifest->row_length);
     }
     return digest;
 }
@@ -42,6 +45,11 @@ static Json *split_to_json(const SplitList *list, Split split) {
         json_object_array_add(shards, shard);
     }
     json_put_int(json, "tokens", list->tokens);
+    for (RowKind kind = ROW_LM; kind < ROW_KINDS; kind++) {
+        if (!list->rows[kind].count) continue;
+        json_put_int(json, path_of("%s_rows", ROW_KIND_NAMES[kind]).text, list->rows[kind].count);
+        json_put_hex(json, path_of("%s_digest", ROW_KIND_NAMES[kind]).text, list->rows[kind].digest);
+    }
     json_put(json, "shards", shards);
     return json;
 }
@@ -49,7 +57,8 @@ static Json *split_to_json(const SplitList *list, Split split) {
 Json *manifest_to_json(const Manifest *manifest) {
     Json *json = json_object_new_object();
     json_put_text(json, "format", FORMAT_NAME);
-    json_put_int(json, "version", MANIFEST_VERSION);
+    json_put_int(json, "version", manifest->row_length ? ROWS_VERSION : DOCUMENTS_VERSION);
+    if (manifest->row_length) json_put_int(json, "row_length", manifest->row_length);
     json_put_hex(json, "digest", manifest_digest(manifest));
     json_put_int(json, "documents", manifest->documents);
     json_put_int(json, "tokens", manifest->splits[SPLIT_TRAIN].tokens + manifest->splits[SPLIT_VAL].tokens);
@@ -73,6 +82,10 @@ bool manifest_save(const Manifest *manifest, const char *folder, Error *err) {
 static bool split_from_json(SplitList *list, const Json *json, Error *err) {
     Json *shards = json_get(json, "shards", json_type_array);
     if (!shards) return fail_damage(err, "a split has no list of shards");
+    for (RowKind kind = ROW_LM; kind < ROW_KINDS; kind++) {
+        json_get_int(json, path_of("%s_rows", ROW_KIND_NAMES[kind]).text, 1, INT64_MAX >> 8, &list->rows[kind].count);
+        json_get_hex(json, path_of("%s_digest", ROW_KIND_NAMES[kind]).text, &list->rows[kind].digest);
+    }
     for (size_t i = 0; i < json_object_array_length(shards); i++) {
         const Json *shard = json_object_array_get_idx(shards, i);
         ShardEntry entry;
@@ -90,8 +103,9 @@ static bool from_json(Manifest *manifest, const Json *json, Error *err) {
     int64_t version;
     uint64_t digest;
     if (!format || strcmp(format, FORMAT_NAME) != 0) return fail(err, "this is not a manifest that shard wrote");
-    if (!json_get_int(json, "version", 1, MANIFEST_VERSION, &version))
+    if (!json_get_int(json, "version", 1, ROWS_VERSION, &version))
         return fail(err, "a newer lmpipe wrote it; upgrade to read it");
+    json_get_int(json, "row_length", 2, MAX_ROW_LENGTH, &manifest->row_length);
     bool ok = vocab_from_json(&manifest->vocab, json_get(json, "tokenizer", json_type_object), err);
     for (Split split = 0; ok && split < SPLIT_COUNT; split++) {
         ok = split_from_json(&manifest->splits[split], json_get(json, SPLIT_NAMES[split], json_type_object), err);

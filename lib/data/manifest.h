@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/file.h"
+#include "data/tokens.h"
 #include "text/vocab.h"
 
 #define MANIFEST_NAME "manifest.json"
@@ -16,15 +17,22 @@ typedef struct {
     uint64_t digest; /* of its block checksums */
 } ShardEntry;
 
+typedef struct {
+    int64_t count;
+    uint64_t digest;
+} RowList;
+
 /* A split is its shards' tokens, end to end. */
 typedef struct {
     ShardEntry *shards;
     int64_t shard_count, tokens;
+    RowList rows[ROW_KINDS]; /* the packed ones */
 } SplitList;
 
 typedef struct {
     Vocab vocab;
     int64_t documents;
+    int64_t row_length; /* 0 unless it holds packed rows */
     SplitList splits[SPLIT_COUNT];
 } Manifest;
 

@@ -10,7 +10,10 @@ static void print_ids(const Printer *printer, const Record *record) {
 }
 
 static void print_text(const Printer *printer, const Record *record) {
-    if (printer->started && !printer->in_document) fputs(printer->between, stdout);
+    if (record->kind)
+        printf("%s=== %s row%s\n", printer->started ? "\n" : "", ROW_KIND_NAMES[record->kind],
+               record->validation ? " for validation" : "");
+    if (printer->started && !printer->in_document && !record->kind) fputs(printer->between, stdout);
     for (int64_t i = 0; i < record->count; i++) {
         Span bytes = bpe_bytes(printer->bpe, record->ids[i]);
         fwrite_unlocked(bytes.start, 1, bytes.size, stdout);
@@ -34,7 +37,11 @@ static bool print_json(Printer *printer, const Record *record, Error *err) {
           fail(err, "a document of %s is too long for --json", label_bytes((double)text.size).text));
     if (ok) {
         Json *string = printer->bpe ? json_object_new_string_len(text.data, (int)text.size) : NULL;
-        printf("{\"kind\":\"document\",\"text\":%s,\"ids\":[", json_line(string));
+        printf("{\"kind\":\"%s\",", ROW_KIND_NAMES[record->kind]);
+        if (record->kind)
+            printf("\"validation\":%s,\"loss_from\":%lld,%s", record->validation ? "true" : "false",
+                   (long long)record->unscored + 1, printer->members ? printer->members : "");
+        printf("\"text\":%s,\"ids\":[", json_line(string));
         for (int64_t i = 0; i < ids_count(document); i++) printf(i ? ",%d" : "%d", ids_data(document)[i]);
         puts("]}");
         json_free(string);

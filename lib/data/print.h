@@ -14,6 +14,7 @@ typedef struct {
     PrintStyle style;
     const Bpe *bpe;              /* may be NULL but for PRINT_TEXT */
     const char *between, *after; /* PRINT_TEXT: what stands between documents, and after each */
+    const char *members;         /* PRINT_JSON: more for the next packed row, each with its comma; or NULL */
     bool started, in_document;
     Ids document;
 } Printer;

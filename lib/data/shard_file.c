@@ -4,6 +4,7 @@
 #include "base/checksum.h"
 #include "base/filekind.h"
 #include "data/ids.h"
+#include "data/row_index.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -25,8 +26,10 @@ typedef struct {
 } SumsHeader;
 
 static ShardHeader shard_header(const ShardFile *shard, const ShardEntry *entry) {
+    static const int32_t magics[2][2] = {{SHARD_MAGIC, WIDE_SHARD_MAGIC},
+                                         {PACKED_SHARD_MAGIC, WIDE_PACKED_SHARD_MAGIC}};
     return (ShardHeader){
-        vocab_id_size(shard->vocab) == 2 ? SHARD_MAGIC : WIDE_SHARD_MAGIC, SHARD_VERSION, (int32_t)entry->tokens, {0}};
+        magics[shard->packed][vocab_id_size(shard->vocab) > 2], SHARD_VERSION, (int32_t)entry->tokens, {0}};
 }
 
 static SumsHeader sums_header(const ShardEntry *entry) {
@@ -44,6 +47,9 @@ Path shard_path(const char *folder, Split split, int64_t index, const char *exte
 
 bool is_shard_name(const char *name) {
     for (Split split = 0; split < SPLIT_COUNT; split++) {
+        for (RowKind kind = ROW_LM; kind < ROW_KINDS; kind++) {
+            if (strcmp(name, row_index_path("", split, kind).text) == 0) return true;
+        }
         size_t length = strlen(SPLIT_NAMES[split]);
         if (strncmp(name, SPLIT_NAMES[split], length) != 0 || name[length] != '_') continue;
         size_t digits = strspn(name + length + 1, "0123456789");

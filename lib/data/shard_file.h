@@ -10,12 +10,13 @@ typedef struct {
     Split split;
     int64_t index;
     const Vocab *vocab;
+    bool packed;
 } ShardFile;
 
 /* FOLDER/train_000000.EXTENSION */
 Path shard_path(const char *folder, Split split, int64_t index, const char *extension);
 
-/* Whether a name is that of a shard or its checksums. */
+/* Whether a name is that of a shard, its checksums or an index of rows. */
 bool is_shard_name(const char *name);
 
 /* Makes a finished shard of a file whose tokens are written: cuts it to entry->tokens, fills in the header, writes the

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/progress.h"
 #include "data/ids.h"
+#include "data/row_index.h"
 #include "data/shard_file.h"
 #include "data/shards.h"
 #include "data/shuffle.h"
@@ -19,6 +20,7 @@ typedef struct {
     File file;
     int64_t tokens;
     Buffer unwritten;
+    RowIndexWriter indices[ROW_KINDS];
 } OpenSplit;
 
 struct ShardWriter {
@@ -33,12 +35,21 @@ struct ShardWriter {
     Progress progress;
 };
 
-ShardWriter *shard_writer_open(const char *folder, const Vocab *vocab, const ShardLayout *layout, Error *err) {
+ShardWriter *shard_writer_open(const char *folder, const Vocab *vocab, int64_t row_length, const ShardLayout *layout,
+                               Error *err) {
+    if (row_length && (layout->shuffle || layout->holdout.fraction > 0 || layout->holdout.tokens > 0))
+        return fail_usage(err, "packed rows take no --shuffle, --val-fraction or --val-tokens: train shuffles them, "
+                               "and pack-icl sets their validation rows apart"),
+               NULL;
     ShardWriter *writer = memory_new(1, sizeof *writer, err);
     if (!writer) return NULL;
     writer->layout = *layout;
     writer->progress = progress_start(30);
-    for (Split split = 0; split < SPLIT_COUNT; split++) writer->open[split].file = FILE_CLOSED;
+    writer->shards.manifest.row_length = row_length;
+    for (OpenSplit *open = writer->open; open < writer->open + SPLIT_COUNT; open++) {
+        open->file = FILE_CLOSED;
+        for (RowKind kind = 0; kind < ROW_KINDS; kind++) open->indices[kind].file = FILE_CLOSED;
+    }
     if (!staging_open(&writer->staging, folder, layout->replace, err) ||
         !vocab_copy(&writer->shards.manifest.vocab, vocab, err) ||
         (layout->shuffle && !(writer->shuffler = shuffler_new(writer->staging.work.text, &writer->shards.manifest.vocab,
@@ -59,7 +70,8 @@ static bool flush(OpenSplit *open, Error *err) {
 /* Seals the file after the split's last shard at `tokens` tokens, and lists it. */
 static bool seal_next(ShardWriter *writer, Split split, int64_t tokens, Error *err) {
     Manifest *manifest = &writer->shards.manifest;
-    ShardFile file = {writer->staging.work.text, split, manifest->splits[split].shard_count, &manifest->vocab};
+    ShardFile file = {writer->staging.work.text, split, manifest->splits[split].shard_count, &manifest->vocab,
+                      manifest->row_length > 0};
     ShardEntry entry = {.tokens = tokens};
     return shard_file_seal(&file, &entry, err) && split_list_add(&manifest->splits[split], entry, err);
 }
@@ -114,8 +126,29 @@ static bool put_record(void *context, const Record *record, Error *err) {
     return append(writer, writer->document_split, record->ids, record->count, err);
 }
 
+static bool put_row(ShardWriter *writer, const Record *record, Error *err) {
+    const Split split = record->validation ? SPLIT_VAL : writer->input_split;
+    SplitList *list = &writer->shards.manifest.splits[split];
+    OpenSplit *open = &writer->open[split];
+    show_progress(writer, record->count, "written");
+    return row_index_add(&open->indices[record->kind], row_index_path(writer->shards.folder, split, record->kind).text,
+                         &list->rows[record->kind],
+                         (Window){list->tokens + open->tokens, record->count - 1, record->unscored}, err) &&
+           append(writer, split, record->ids, record->count, err);
+}
+
+static bool seal_indices(ShardWriter *writer, Error *err) {
+    for (int i = 0; i < SPLIT_COUNT * ROW_KINDS; i++) {
+        if (!row_index_seal(&writer->open[i / ROW_KINDS].indices[i % ROW_KINDS],
+                            &writer->shards.manifest.splits[i / ROW_KINDS].rows[i % ROW_KINDS], err))
+            return false;
+    }
+    return true;
+}
+
 static bool take_record(void *context, const Record *record, Error *err) {
     ShardWriter *writer = context;
+    if (record->kind) return put_row(writer, record, err);
     if (!writer->shuffler || record->validation || writer->input_split == SPLIT_VAL)
         return put_record(writer, record, err);
     show_progress(writer, record->count, "to shuffle");
@@ -128,6 +161,10 @@ bool shard_writer_drain(ShardWriter *writer, StreamReader *in, Split split, Erro
         return fail(err, "the streams have different tokenizers, %s and %s", vocab_label(ours).text,
                     vocab_label(theirs).text);
     }
+    if (stream_reader_row_length(in) != writer->shards.manifest.row_length)
+        return fail(err, "one stream holds %s, and the other %s",
+                    row_length_label(writer->shards.manifest.row_length).text,
+                    row_length_label(stream_reader_row_length(in)).text);
     writer->input_split = split;
     return stream_reader_drain(in, take_record, writer, err);
 }
@@ -164,7 +201,8 @@ const Manifest *shard_writer_commit(ShardWriter *writer, Error *err) {
     bool ok = (!writer->shuffler || shuffler_drain(writer->shuffler, put_record, writer, err)) &&
               finish_shard(writer, SPLIT_TRAIN, err) && finish_shard(writer, SPLIT_VAL, err) &&
               (manifest->splits[SPLIT_TRAIN].tokens || fail(err, "the input holds no documents to train on")) &&
-              (manifest->splits[SPLIT_VAL].tokens || hold_out(writer, err)) &&
+              (manifest->row_length ? seal_indices(writer, err)
+                                    : manifest->splits[SPLIT_VAL].tokens || hold_out(writer, err)) &&
               manifest_save(manifest, writer->staging.work.text, err) && staging_commit(&writer->staging, err);
     return ok ? manifest : NULL;
 }
@@ -174,6 +212,7 @@ void shard_writer_close(ShardWriter *writer) {
     for (Split split = 0; split < SPLIT_COUNT; split++) {
         file_close(&writer->open[split].file);
         buffer_free(&writer->open[split].unwritten);
+        for (RowKind kind = 0; kind < ROW_KINDS; kind++) row_index_close(&writer->open[split].indices[kind]);
     }
     staging_close(&writer->staging);
     manifest_free(&writer->shards.manifest);

@@ -14,7 +14,9 @@ typedef struct {
 
 typedef struct ShardWriter ShardWriter;
 
-ShardWriter *shard_writer_open(const char *folder, const Vocab *vocab, const ShardLayout *layout, Error *err);
+/* Packed rows, which have a `row_length`, bring their own validation split and are not shuffled. */
+ShardWriter *shard_writer_open(const char *folder, const Vocab *vocab, int64_t row_length, const ShardLayout *layout,
+                               Error *err);
 
 /* Takes all of `in`. Its documents go to `split`, but for those marked as validation. */
 bool shard_writer_drain(ShardWriter *writer, StreamReader *in, Split split, Error *err);

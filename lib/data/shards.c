@@ -2,13 +2,14 @@
 
 #include "base/arith.h"
 #include "data/foreign.h"
+#include "data/row_index.h"
 #include "data/shard_file.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 static ShardFile file_of(const Shards *shards, Split split, int64_t index) {
-    return (ShardFile){shards->folder, split, index, &shards->manifest.vocab};
+    return (ShardFile){shards->folder, split, index, &shards->manifest.vocab, shards->manifest.row_length > 0};
 }
 
 bool shards_open(Shards *shards, const char *folder, Error *err) {
@@ -22,6 +23,9 @@ bool shards_open(Shards *shards, const char *folder, Error *err) {
             ShardFile file = file_of(shards, split, i);
             ok = shard_file_check(&file, &list->shards[i], err);
         }
+        for (RowKind kind = ROW_LM; ok && kind < ROW_KINDS; kind++)
+            ok = !list->rows[kind].count ||
+                 row_index_check(row_index_path(folder, split, kind).text, &list->rows[kind], err);
     }
     return ok;
 }
@@ -46,6 +50,14 @@ static bool read_split(const Tokens *tokens, int64_t first, int64_t count, int32
 
 Tokens shards_tokens(const Shards *shards, Split split) {
     return (Tokens){shards->manifest.splits[split].tokens, read_split, shards, (int)split};
+}
+
+bool shards_find_row(const Shards *shards, Split split, RowKind kind, int64_t row, Window *window, Error *err) {
+    const Path path = row_index_path(shards->folder, split, kind);
+    return row_index_read(path.text, row, window, err) &&
+           ((window->unscored >= 0 && window->unscored < window->count && window->count < shards->manifest.row_length &&
+             window->first >= 0 && window->first < shards->manifest.splits[split].tokens - window->count) ||
+            fail_damage(err, "%s does not fit the shards beside it", path.text));
 }
 
 void shards_close(Shards *shards) {

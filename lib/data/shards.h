@@ -16,6 +16,10 @@ bool shards_open(Shards *shards, const char *folder, Error *err);
 
 /* Valid while `shards` is, and of no tokens if the folder lacks that split. */
 Tokens shards_tokens(const Shards *shards, Split split);
+
+/* One of the packed rows of a kind, within those tokens. */
+bool shards_find_row(const Shards *shards, Split split, RowKind kind, int64_t row, Window *window, Error *err);
+
 static inline bool shards_have_checksums(const Shards *shards) {
     return !shards->foreign[SPLIT_TRAIN].size && !shards->foreign[SPLIT_VAL].size;
 }

@@ -3,7 +3,7 @@
 
 #include "base/checksum.h"
 
-enum { STREAM_VERSION = 1, FRAME_MAX_BYTES = 128 << 20 };
+enum { DOCUMENTS_VERSION = 1, ROWS_VERSION = 2, FRAME_MAX_BYTES = 128 << 20 };
 
 typedef enum { FRAME_HEADER = 1, FRAME_RECORDS = 2, FRAME_END = 3 } FrameType;
 
@@ -17,9 +17,9 @@ static inline uint64_t frame_checksum(uint32_t type, const void *payload, size_t
     return checksum(payload, size, previous + type);
 }
 
-enum { RECORD_DOCUMENT = 0 };                         /* kinds */
 enum { RECORD_CONTINUES = 1, RECORD_VALIDATION = 2 }; /* flags */
 
+/* In a packed row, a uint32 of its unscored targets follows. */
 typedef struct {
     uint16_t kind, flags;
     uint32_t count;

@@ -5,6 +5,7 @@
 #include "data/ids.h"
 #include "data/stream_format.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@ struct StreamReader {
     Source *source; /* NULL after the last stream */
     int64_t offset;
     Vocab vocab;
+    int64_t row_length;
     Buffer frame, ids;
     uint64_t chain;
     StreamTotals seen; /* in the current stream */
@@ -52,9 +54,15 @@ static bool read_frame(StreamReader *reader, uint32_t *type, Error *err) {
 }
 
 static bool take_header(StreamReader *reader, const Json *header, Error *err) {
-    int64_t version;
-    if (!json_get_int(header, "version", 1, STREAM_VERSION, &version))
+    int64_t version, row_length = 0;
+    if (!json_get_int(header, "version", 1, ROWS_VERSION, &version))
         return fail(err, "a newer lmpipe wrote it; upgrade to read it");
+    if (version == ROWS_VERSION && !json_get_int(header, "row_length", 2, MAX_ROW_LENGTH, &row_length))
+        return fail(err, "its header has no valid row_length");
+    if (reader->vocab.size && row_length != reader->row_length)
+        return fail(err, "it holds %s, but the stream before it %s; they cannot be mixed",
+                    row_length_label(row_length).text, row_length_label(reader->row_length).text);
+    reader->row_length = row_length;
     Vocab vocab = {0};
     bool ok = vocab_from_json(&vocab, json_get(header, "tokenizer", json_type_object), err);
     if (ok && !reader->vocab.size) ok = vocab_copy(&reader->vocab, &vocab, err);
@@ -120,15 +128,36 @@ StreamReader *stream_reader_open(char *const *paths, int count, Error *err) {
 
 const Vocab *stream_reader_vocab(const StreamReader *reader) { return &reader->vocab; }
 
+int64_t stream_reader_row_length(const StreamReader *reader) { return reader->row_length; }
+
+Label row_length_label(int64_t row_length) {
+    Label label = {"documents"};
+    if (row_length)
+        snprintf(label.text, sizeof label.text, "packed rows of %.20s tokens", label_count(row_length).text);
+    return label;
+}
+
+static bool read_range(const StreamReader *reader, RecordHead head, const char **at, const char *end,
+                       uint32_t *unscored, Error *err) {
+    if (head.kind && (size_t)(end - *at) >= sizeof *unscored)
+        memcpy(unscored, *at, sizeof *unscored), *at += sizeof *unscored;
+    return (head.kind ? head.count <= reader->row_length && (int64_t)*unscored + 1 < head.count &&
+                            !(head.flags & RECORD_CONTINUES)
+                      : !reader->row_length) ||
+           damaged(reader, "a record does not fit the stream's header", err);
+}
+
 static bool deliver_records(StreamReader *reader, RecordSink *sink, void *context, Error *err) {
     for (const char *at = reader->frame.data, *end = at + reader->frame.size; at < end;) {
         RecordHead head;
         if ((size_t)(end - at) < sizeof head) return damaged(reader, "a record is cut short", err);
         memcpy(&head, at, sizeof head);
         at += sizeof head;
-        if (head.kind != RECORD_DOCUMENT || head.flags & ~(RECORD_CONTINUES | RECORD_VALIDATION)) {
+        if (head.kind >= ROW_KINDS || head.flags & ~(RECORD_CONTINUES | RECORD_VALIDATION)) {
             return fail(err, "%s holds a kind of record that only a newer lmpipe knows", reader->source->name.text);
         }
+        uint32_t unscored = 0;
+        if (!read_range(reader, head, &at, end, &unscored, err)) return false;
         int64_t size = (int64_t)head.count * vocab_id_size(&reader->vocab);
         if (size > end - at) return damaged(reader, "a record is cut short", err);
         if (!buffer_reserve(&reader->ids, head.count * sizeof(int32_t), err)) return false;
@@ -137,8 +166,8 @@ static bool deliver_records(StreamReader *reader, RecordSink *sink, void *contex
                            label_count(reader->seen.documents + 1).text);
         }
         at += size;
-        Record record = {(int32_t *)reader->ids.data, head.count, !(head.flags & RECORD_CONTINUES),
-                         head.flags & RECORD_VALIDATION};
+        Record record = {(int32_t *)reader->ids.data,    head.count, !(head.flags & RECORD_CONTINUES),
+                         head.flags & RECORD_VALIDATION, head.kind,  unscored};
         reader->in_document = !record.last;
         reader->seen.documents += record.last;
         reader->seen.tokens += record.count;

@@ -25,9 +25,10 @@ static bool write_frame(StreamWriter *writer, FrameType type, const void *payloa
     return file_write(writer->out, &head, sizeof head, err) && file_write(writer->out, payload, size, err);
 }
 
-static bool write_header(StreamWriter *writer, Error *err) {
+static bool write_header(StreamWriter *writer, int64_t row_length, Error *err) {
     Json *header = json_object_new_object();
-    json_put_int(header, "version", STREAM_VERSION);
+    json_put_int(header, "version", row_length ? ROWS_VERSION : DOCUMENTS_VERSION);
+    if (row_length) json_put_int(header, "row_length", row_length);
     json_put(header, "tokenizer", vocab_to_json(writer->vocab));
     const char *text = json_line(header);
     bool ok = file_write(writer->out, STREAM_MAGIC, STREAM_MAGIC_SIZE, err) &&
@@ -36,16 +37,16 @@ static bool write_header(StreamWriter *writer, Error *err) {
     return ok;
 }
 
-StreamWriter *stream_writer_open(File *out, const Vocab *vocab, Error *err) {
+StreamWriter *stream_writer_open(File *out, const Vocab *vocab, int64_t row_length, Error *err) {
     if (isatty(out->fd)) {
-        fail_usage(err,
-                   "a token stream is binary; pipe it to shard, redirect it to a file, or pass --ids to see the ids");
+        fail_usage(err, "a token stream is binary; pipe it to shard, redirect it to a file, or pass %s",
+                   row_length ? "--json to see the rows" : "--ids to see the ids");
         return NULL;
     }
     StreamWriter *writer = memory_new(1, sizeof *writer, err);
     if (!writer) return NULL;
     *writer = (StreamWriter){.out = out, .vocab = vocab};
-    if (write_header(writer, err)) return writer;
+    if (write_header(writer, row_length, err)) return writer;
     stream_writer_close(writer);
     return NULL;
 }
@@ -60,13 +61,16 @@ bool stream_writer_put(StreamWriter *writer, const Record *record, Error *err) {
     Buffer *records = &writer->records;
     int64_t done = 0;
     do {
-        int64_t count = min64(PIECE_IDS, record->count - done);
+        int64_t count = record->kind ? record->count : min64(PIECE_IDS, record->count - done);
         bool continues = !record->last || done + count < record->count;
-        RecordHead head = {RECORD_DOCUMENT,
+        RecordHead head = {(uint16_t)record->kind,
                            (uint16_t)(continues * RECORD_CONTINUES | record->validation * RECORD_VALIDATION),
                            (uint32_t)count};
         size_t size = (size_t)(count * vocab_id_size(writer->vocab));
-        if (!buffer_append(records, &head, sizeof head, err) || !buffer_reserve(records, size, err)) return false;
+        if (!buffer_append(records, &head, sizeof head, err) ||
+            (record->kind && !buffer_append(records, &(uint32_t){(uint32_t)record->unscored}, sizeof(uint32_t), err)) ||
+            !buffer_reserve(records, size, err))
+            return false;
         ids_pack(records->data + records->size, record->ids + done, count, writer->vocab);
         records->size += size;
         if (records->size >= FLUSH_BYTES && !flush(writer, err)) return false;

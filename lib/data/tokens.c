@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+const char *const ROW_KIND_NAMES[ROW_KINDS] = {"document", "lm", "icl"};
+
 static bool read_memory(const Tokens *tokens, int64_t first, int64_t count, int32_t *ids, Error *err) {
     memcpy(ids, (const int32_t *)tokens->source + first, (size_t)count * sizeof *ids);
     return true;
@@ -11,6 +13,16 @@ Tokens tokens_in_memory(const int32_t *ids, int64_t count) { return (Tokens){cou
 
 int64_t mix_tokens(const Mix *mix) {
     int64_t tokens = 0;
-    for (int i = 0; i < mix->count; i++) tokens += mix->portions[i].tokens.count;
+    for (int i = 0; i < mix->count; i++) {
+        bool counted = false; /* a source's two kinds lie in the same tokens */
+        for (int j = 0; j < i; j++) counted |= mix->portions[j].tokens.source == mix->portions[i].tokens.source;
+        if (!counted) tokens += mix->portions[i].tokens.count;
+    }
     return tokens;
+}
+
+bool mix_has_both(const Mix *mix) { return mix->count && mix->portions[0].kind != mix->portions[mix->count - 1].kind; }
+
+double mix_weight(const Mix *mix, RowKind kind, double lm_ratio) {
+    return mix_has_both(mix) ? (kind == ROW_LM ? lm_ratio : 1) / (1 + lm_ratio) : 1;
 }

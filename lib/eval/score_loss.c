@@ -19,6 +19,7 @@ typedef struct {
     int32_t end_of_text;
     int64_t wanted;
     bool in_document;
+    Buffer windows[ROW_KINDS]; /* of packed rows */
     Mix mix;
     uint64_t checksum;
 } LossData;
@@ -32,12 +33,37 @@ static bool gather(void *context, const int32_t *ids, int64_t count, bool last, 
 }
 
 static bool gather_record(void *context, const Record *record, Error *err) {
-    return gather(context, record->ids, record->count, record->last, err);
+    LossData *data = context;
+    if (!record->kind) return gather(data, record->ids, record->count, record->last, err);
+    Buffer *windows = &data->windows[record->kind];
+    const Window window = {ids_count(&data->ids), record->count - 1, record->unscored};
+    return (int64_t)(windows->size / sizeof window) > data->wanted / data->mix.row_length ||
+           (buffer_append(windows, &window, sizeof window, err) &&
+            ids_append(&data->ids, record->ids, record->count, err));
+}
+
+static bool find_gathered(const Portion *portion, int64_t row, Window *window, Error *err) {
+    return *window = ((const Window *)portion->index)[row], true;
+}
+
+static void mix_gathered(LossData *data) {
+    const Tokens tokens = tokens_in_memory(ids_data(&data->ids), ids_count(&data->ids));
+    if (!data->mix.row_length) data->mix = mix_of(tokens);
+    for (RowKind kind = ROW_ICL; kind >= ROW_LM; kind--) {
+        const Buffer *windows = &data->windows[kind];
+        if (windows->size)
+            data->mix.portions[data->mix.count++] =
+                (Portion){tokens,        data->windows[ROW_ICL].size && data->windows[ROW_LM].size ? 0.5 : 1,
+                          kind,          (int64_t)(windows->size / sizeof(Window)),
+                          find_gathered, windows->data};
+    }
 }
 
 static bool read_stream(LossData *data, const ModelFile *file, char *path, Error *err) {
     StreamReader *reader = stream_reader_open(&path, 1, err);
-    if (reader) data->end_of_text = stream_reader_vocab(reader)->end_of_text;
+    if (reader)
+        data->end_of_text = stream_reader_vocab(reader)->end_of_text,
+        data->mix.row_length = stream_reader_row_length(reader);
     bool ok = reader && model_file_accepts(file, stream_reader_vocab(reader), path, err) &&
               stream_reader_drain(reader, gather_record, data, err);
     stream_reader_close(reader);
@@ -84,7 +110,7 @@ static bool read_data(LossData *data, const ModelFile *file, Path path, Error *e
     bool stream;
     if (!is_stream(path.text, &stream, err) || !(stream ? read_stream : read_text)(data, file, path.text, err))
         return false;
-    data->mix = mix_of(tokens_in_memory(ids_data(&data->ids), ids_count(&data->ids)));
+    mix_gathered(data);
     data->checksum = checksum(data->ids.bytes.data, data->ids.bytes.size, 0);
     return true;
 }
@@ -110,6 +136,11 @@ static bool score_data(const Job *job, const LossData *data, Error *err) {
     const int64_t context = job->file->config.context, stride = job->options->stride ? job->options->stride : context;
     if (stride > context)
         return fail_usage(err, "--stride must be at most the model's context, %lld", (long long)context);
+    if (data->mix.row_length > context)
+        return fail(err, "the data holds %s, but the model's context is %lld",
+                    row_length_label(data->mix.row_length).text, (long long)context);
+    LossWindows windows = {data->mix.row_length ? data->mix.row_length : context, stride, data->wanted - 1, NULL, 1};
+    json_get_real(job->file->training, "lm-ratio", &windows.lm_ratio);
     ModelUse use = {MODEL_SCORES,
                     min64(max64(context, job->ranks->device->pass_tokens),
                           round_up(mix_tokens(&data->mix), context) * (context / stride)),
@@ -119,13 +150,13 @@ static bool score_data(const Job *job, const LossData *data, Error *err) {
     Progress progress = progress_start(30);
     bool ok = loaded_model_new(&loaded, job->file, use, job->ranks->device, err) &&
 
-              loss_score(loaded.model, job->ranks, &data->mix, (LossWindows){context, stride, data->wanted - 1},
-                         &progress, &score, err);
+              loss_score(loaded.model, job->ranks, &data->mix, windows, &progress, &score, err);
     loaded_model_free(&loaded);
     if (!ok) return false;
     json_put_int(result, "items", score.targets);
     json_put_real(result, "loss", score.mean);
     json_put_real(result, "loss_stderr", score.standard_error);
+    loss_put_kinds(score.kinds, "loss", result);
     json_put_real(result, "perplexity", exp(score.mean));
     json_put_int(result, "stride", stride);
     return true;
@@ -143,5 +174,6 @@ bool score_loss(Job *job, Error *err) {
     ok = job_has_read(job, ok, data.checksum, err) && (!job->ranks || score_data(job, &data, err));
     dataset_close(&data.dataset);
     ids_free(&data.ids);
+    for (RowKind kind = 0; kind < ROW_KINDS; kind++) buffer_free(&data.windows[kind]);
     return ok;
 }

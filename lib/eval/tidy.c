@@ -26,7 +26,7 @@ Span tidy_without_end_space(Span text) {
     return (Span){text.start, end};
 }
 
-static Span trimmed(Span text) {
+Span tidy_trimmed(Span text) {
     const size_t first = after_space(text, 0);
     return tidy_without_end_space((Span){text.start + first, text.size - first});
 }
@@ -69,7 +69,7 @@ static void replace(Buffer *text, const char *old, const char *new) {
 }
 
 void tidy_collapse(Buffer *text) {
-    const Span old = trimmed(take(text));
+    const Span old = tidy_trimmed(take(text));
     for (size_t at = 0; at < old.size;) {
         const size_t next = after_space(old, at);
         put(text, next > at ? (Span){" ", 1} : (Span){old.start + at, 1});
@@ -78,7 +78,7 @@ void tidy_collapse(Buffer *text) {
 }
 
 void tidy_wikihow(Buffer *text) {
-    put(text, trimmed(take(text)));
+    put(text, tidy_trimmed(take(text)));
     replace(text, " [title]", ". ");
     const Span old = take(text);
     for (size_t at = 0, end = 0; at < old.size; at++) { /* a pair of brackets lies within a line */
@@ -100,7 +100,7 @@ static void trim_inside(Buffer *text, const char marks[2]) {
         const Span inside = rest_of(rest, open + 1);
         const char *close = memchr(inside.start, marks[1], inside.size);
         if (!close) break;
-        const Span kept = trimmed(up_to(inside, close));
+        const Span kept = tidy_trimmed(up_to(inside, close));
         put(text, up_to(rest, open + 1)), put(text, kept), put(text, (Span){close, 1});
         rest = rest_of(rest, close + 1);
     }
@@ -120,6 +120,6 @@ void tidy_wikitext(Buffer *text) {
 }
 
 bool tidy_is_title(Span line) {
-    line = trimmed(line);
+    line = tidy_trimmed(line);
     return line.size > 3 && span_has(line, 0, "= ") && !span_has(line, 0, "= =") && span_has(line, line.size - 2, " =");
 }

@@ -5,6 +5,7 @@
 #include "base/lines.h"
 
 Span tidy_without_end_space(Span text);
+Span tidy_trimmed(Span text);
 int64_t tidy_characters(Span text);
 
 /* The pieces that splitting at runs of white space gives, empty ones at the ends too. */

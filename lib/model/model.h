@@ -114,4 +114,7 @@ void model_run_packed(Model *model, const Packed *packed);
 void model_packed_losses(Model *model, const Packed *packed, float *losses, float *hits);
 void model_packed_logits(Model *model, const Packed *packed, float *logits);
 
+/* The states themselves, as reals. */
+void model_packed_states(Model *model, const Packed *packed, void *states);
+
 void model_free(Model *model);

@@ -326,3 +326,9 @@ void model_packed_logits(Model *model, const Packed *packed, float *logits) {
     if (head.tokens) device->ops->head_logits(device, &head, model->logits);
     device->ops->download(device, logits, model->logits, (size_t)(head.tokens * head.vocab) * sizeof *logits);
 }
+
+void model_packed_states(Model *model, const Packed *packed, void *states) {
+    Device *device = model->device;
+    device->ops->download(device, states, model->branch,
+                          (size_t)(packed->pick_count * model->config.width) * device->real_size);
+}

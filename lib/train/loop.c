@@ -6,6 +6,7 @@
 #include "base/tool.h"
 #include "ckpt/run_folder.h"
 #include "dist/watch.h"
+#include "eval/loss.h"
 #include "train/control.h"
 #include "train/metrics.h"
 #include "train/saving.h"
@@ -27,14 +28,17 @@ static bool due(const Run *run, int64_t step, int64_t every) {
 static bool record_step(Loop *loop, int64_t step, bool last, const StepResult *result, double seconds, Error *err) {
     Run *run = loop->run;
     const TrainOptions *options = &run->options;
-    const double rate = (double)result->targets / seconds,
+    const double rate = (double)result->tokens / seconds,
                  epoch = run_passes(run, step + 1 + run->trainer.state.skipped_data);
     const double done = (double)(step + 1 - run->first_step) / (double)(options->schedule.steps - run->first_step);
     const double peak = run->ranks.device->peak_flops * run->ranks.count,
                  mfu = peak ? rate * trainer_flops_per_token(&run->trainer) / peak : 0;
+    Json *line = metrics_line(step);
+    json_put_real(line, "loss", result->loss);
+    const Path kinds = loss_put_kinds(result->kinds, "loss", line);
     if (options->log_every && (step == run->first_step || last || due(run, step, options->log_every))) {
-        log_line("step %5lld  loss %7.4f  lr %.2e  grad norm %6.3f%s  epoch %.2f  %s tokens/s%s  %s left",
-                 (long long)step, result->loss, result->lr, result->grad_norm,
+        log_line("step %5lld  loss %7.4f%s  lr %.2e  grad norm %6.3f%s  epoch %.2f  %s tokens/s%s  %s left",
+                 (long long)step, result->loss, kinds.text, result->lr, result->grad_norm,
                  result->loss_scale ? path_of("  loss scale %g", result->loss_scale).text : "", epoch,
                  label_count(llround(rate)).text, peak ? path_of("  MFU %.1f%%", 100 * mfu).text : "",
                  label_duration(progress_seconds_left(&loop->progress, done)).text);
@@ -44,8 +48,6 @@ static bool record_step(Loop *loop, int64_t step, bool last, const StepResult *r
                 result->loss, result->grad_norm);
     progress_update(&loop->progress, done, "step %lld, loss %.4f", (long long)step, result->loss);
 
-    Json *line = metrics_line(step);
-    json_put_real(line, "loss", result->loss);
     json_put_real(line, "lr", result->lr);
     json_put_real(line, "grad_norm", result->grad_norm);
     json_put_real(line, "tokens_per_s", round(rate * 100) / 100);

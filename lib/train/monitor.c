@@ -16,22 +16,22 @@ bool run_validate(Run *run, int64_t step, Error *err) {
     const Mix mix = dataset_mix(&run->data, SPLIT_VAL);
     LossScore score;
     if (!loss_score(run->trainer.model, &run->ranks, &mix,
-                    (LossWindows){options->seq_len, options->seq_len, options->val_tokens, run->bpe}, NULL, &score,
-                    err))
+                    (LossWindows){options->seq_len, options->seq_len, options->val_tokens, run->bpe, options->lm_ratio},
+                    NULL, &score, err))
         return false;
     if (!score.targets) return true;
     if (isfinite(score.mean)) run->trainer.state.val_loss = score.mean;
     const double bits = score.mean / M_LN2 / score.bytes_per_target;
-    log_line("step %5lld  validation loss %.4f  perplexity %.2f  accuracy %.4f%s", (long long)step, score.mean,
-             exp(score.mean), score.accuracy, run->bpe ? path_of("  bits per byte %.4f", bits).text : "");
-
     Json *line = metrics_line(step);
     json_put_real(line, "val_loss", score.mean);
+    const Path kinds = loss_put_kinds(score.kinds, "val_loss", line);
+    log_line("step %5lld  validation loss %.4f%s  perplexity %.2f  accuracy %.4f%s", (long long)step, score.mean,
+             kinds.text, exp(score.mean), score.accuracy, run->bpe ? path_of("  bits per byte %.4f", bits).text : "");
     json_put_int(line, "val_tokens", score.targets);
     json_put_real(line, "val_perplexity", exp(score.mean));
     json_put_real(line, "val_accuracy", score.accuracy);
     if (run->bpe) json_put_real(line, "val_bits_per_byte", bits);
-    if (mix.count > 1) {
+    if (run->data.count > 1 && !mix.row_length) {
         Json *each = json_object_new_array();
         for (int i = 0; i < mix.count; i++) json_object_array_add(each, json_new_real(score.means[i]));
         json_put(line, "val_losses", each);

@@ -14,7 +14,7 @@ typedef struct {
     double dropout, dropout_rates[DROP_PLACES];
 
     Schedule schedule;
-    double epochs;
+    double epochs, lm_ratio;
     int64_t tokens, batch_tokens, seq_len, micro_batch;
     bool no_shuffle, pad_documents, recompute;
 

@@ -29,7 +29,9 @@ static double passes(const Run *run, int source, int64_t steps) {
 
 double run_passes(const Run *run, int64_t steps) {
     double most = NAN;
-    for (int source = 0; source < run->trainer.order.mix.count; source++) most = fmax(most, passes(run, source, steps));
+    for (int source = 0; source < run->trainer.order.mix.count; source++) {
+        if (order_sets_epoch(&run->trainer.order, source)) most = fmax(most, passes(run, source, steps));
+    }
     return most;
 }
 
@@ -58,7 +60,13 @@ static void show_data(const Run *run) {
     const TrainOptions *options = &run->options;
     const Mix *mix = &run->trainer.order.mix;
     const int64_t held_out = dataset_tokens(&run->data, SPLIT_VAL);
-    for (int i = 0; i < mix->count; i++) {
+    for (int i = 0; mix->row_length && i < mix->count; i++) {
+        const Portion *portion = &mix->portions[i];
+        show(run, "data", "%.3g%% from %s of the kind %s, whose loss has weight %.3g; %.3g passes over them",
+             100 * portion->share, label_counted(portion->rows, "packed row").text, ROW_KIND_NAMES[portion->kind],
+             mix_weight(mix, portion->kind, options->lm_ratio), passes(run, i, options->schedule.steps));
+    }
+    for (int i = 0; !mix->row_length && i < mix->count; i++) {
         const int folders = run->data.sources[i].count;
         show(run, "data", "%s%s%s; %.3g passes over them, %s",
              mix->count > 1 ? path_of("%.3g%% from %s: ", 100 * mix->portions[i].share, options->shards.items[i]).text
@@ -71,7 +79,7 @@ static void show_data(const Run *run) {
         show(run, "validate", "never: %s",
              options->val_every ? "the data has no validation split" : "--val-every is 0");
     } else {
-        show(run, "validate", "on %s%s, every %s", mix->count > 1 ? "at most " : "",
+        show(run, "validate", "on %s%s, every %s", mix->count > 1 || mix->row_length ? "at most " : "",
              label_counted(min64(held_out - 1, options->val_tokens), "token").text,
              label_counted(options->val_every, "step").text);
     }

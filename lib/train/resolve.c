@@ -69,6 +69,17 @@ static bool fit_shape(const OptionSources *sources, const ModelConfig *init, Tra
     if (!model->mlp_width) model->mlp_width = usual.mlp_width;
     if (!init) model->norm_epsilon = usual.norm_epsilon, model->vocab = usual.vocab;
     if (!model_config_check(model, err)) return err->kind = ERROR_USAGE, false;
+    if (sources->row_length) {
+        if (sources_set(sources, "seq-len") && options->seq_len != sources->row_length)
+            return fail_usage(err, "the data's rows were packed to %lld tokens, so leave --seq-len out",
+                              (long long)sources->row_length);
+        options->seq_len = sources->row_length;
+        if (!init && !sources_set(sources, "context")) model->context = max64(model->context, options->seq_len);
+        if (options->seq_len > model->context)
+            return fail_usage(
+                err, "the data's rows have %lld tokens, but the model's context is %lld; pack them with that --seq-len",
+                (long long)options->seq_len, (long long)model->context);
+    }
     if (!options->seq_len) options->seq_len = options->model.context;
     return options->seq_len <= options->model.context ||
            fail_usage(err, "--seq-len %lld is longer than the model's context, %lld", (long long)options->seq_len,
@@ -77,11 +88,15 @@ static bool fit_shape(const OptionSources *sources, const ModelConfig *init, Tra
 
 /* A preset's batch is rounded up to whole rows; the user's must be exact. */
 static bool fit_batch(const OptionSources *sources, TrainOptions *options, Error *err) {
-    const long long tokens = options->batch_tokens, length = options->seq_len, above = round_up(tokens, length);
+    const long long tokens = options->batch_tokens, length = options->seq_len * (sources->row_pairs ? 2 : 1),
+                    above = round_up(tokens, length);
     options->batch_tokens = above;
     if (above == tokens || !sources_set(sources, "batch-tokens")) return true;
     fail_usage(err, "--batch-tokens %lld is not a multiple of %s, %lld; the nearest ", tokens,
-               length == options->model.context ? "the context" : "--seq-len", length);
+               sources->row_pairs                 ? "an ICL row and an LM row"
+               : length == options->model.context ? "the context"
+                                                  : "--seq-len",
+               length);
     return above == length ? fail_more(err, "is %lld", above)
                            : fail_more(err, "are %lld and %lld", above - length, above);
 }

@@ -11,6 +11,10 @@ typedef struct {
     int file_count;
     Schedule preset_schedule;
     const Settings *command_line;
+
+    /* What the data asks for, if its rows are packed: their length, and whether they come in pairs of both kinds. */
+    int64_t row_length;
+    bool row_pairs;
 } OptionSources;
 
 /* Reads the config files, and gives the options without any preset: enough to find the data, the folder and the device.

@@ -17,7 +17,10 @@ static bool open_data(Run *run, Error *err) {
     const TrainOptions *options = &run->options;
     if (!options->dry_run && (!options->shards.count || !options->ckpt))
         return fail_usage(err, "both --shards DIR and --ckpt DIR are needed");
-    return dataset_open(&run->data, options->shards.items, options->shards.count, err);
+    if (!dataset_open(&run->data, options->shards.items, options->shards.count, err)) return false;
+    const Mix mix = dataset_mix(&run->data, SPLIT_TRAIN);
+    run->sources.row_length = mix.row_length, run->sources.row_pairs = mix_has_both(&mix);
+    return true;
 }
 
 static const char *choose_preset(Run *run, DeviceKind device) {
@@ -33,15 +36,19 @@ static const char *choose_preset(Run *run, DeviceKind device) {
 
 static bool make_order(Run *run, RowOrder *order, int64_t *rows, Error *err) {
     const TrainOptions *options = &run->options;
-    *order = (RowOrder){
-        dataset_mix(&run->data, SPLIT_TRAIN), options->seq_len,     options->batch_tokens / options->seq_len,
-        (uint64_t)options->init_rules.seed,   !options->no_shuffle, options->pad_documents ? run->documents : NULL};
+    *order = (RowOrder){dataset_mix(&run->data, SPLIT_TRAIN),
+                        options->seq_len,
+                        options->batch_tokens / options->seq_len,
+                        (uint64_t)options->init_rules.seed,
+                        !options->no_shuffle,
+                        options->pad_documents && !run->sources.row_length ? run->documents : NULL};
     *rows = 0;
     for (int i = 0; i < order->mix.count; i++) {
         if (order->documents && !documents_index(&run->documents[i], order->mix.portions[i].tokens,
                                                  dataset_vocab(&run->data)->end_of_text, err))
             return false;
-        *rows += max64(0, order_rows_per_pass(order, i));
+        if (order_sets_epoch(order, i))
+            *rows += max64(0, order_rows_per_pass(order, i)) * (run->sources.row_pairs ? 2 : 1);
     }
     return true;
 }
@@ -79,6 +86,10 @@ static bool check_enough_data(const Run *run, Error *err) {
         const int64_t rows = order_rows_per_pass(order, i),
                       needed = max64(1, llround((double)order->rows_per_step * portion->share));
         if (rows >= needed) continue;
+        if (portion->kind)
+            return fail(err,
+                        "the data has %s of the kind %s, but one step takes %s; pack more, or lower --batch-tokens",
+                        label_counted(rows, "row").text, ROW_KIND_NAMES[portion->kind], label_count(needed).text);
         if (order->documents)
             return fail(err, "%s has %s, but one step takes %s; use more, or lower --batch-tokens",
                         run->options.shards.items[i], label_counted(rows, "document").text, label_count(needed).text);

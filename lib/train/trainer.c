@@ -86,14 +86,22 @@ bool trainer_allocate(Trainer *trainer, Error *err) {
 }
 
 bool trainer_find_rows(Trainer *trainer, int64_t step, Error *err) {
-    trainer->targets = 0;
+    trainer->tokens = 0;
+    memset(trainer->targets, 0, sizeof trainer->targets);
     for (int64_t i = 0; i < trainer->order.rows_per_step; i++) {
         Row *row = &trainer->rows[i];
         if (!order_window(&trainer->order, step + trainer->state.skipped_data, i, &row->source, &row->window, err))
             return false;
-        trainer->targets += row->window.count;
+        trainer->tokens += row->window.count;
+        trainer->targets[order_kind(&trainer->order, i)] += row->window.count - row->window.unscored;
     }
     return true;
+}
+
+/* A kind that counts for nothing gets a weight too small to tell, since one of 0 would give no loss to log. */
+static float target_weight(const Trainer *trainer, RowKind kind) {
+    const double share = fmax(1e-25, mix_weight(&trainer->order.mix, kind, trainer->options->lm_ratio));
+    return (float)(fmax(1, trainer->state.loss_scale) * share) / (float)max64(1, trainer->targets[kind]);
 }
 
 /* Reads this rank's rows of a pass, which may be none, and sends them to the device. */
@@ -102,11 +110,11 @@ static bool stage_rows(Trainer *trainer, int64_t step, int64_t pass, Error *err)
     const int64_t first = trainer->own_rows.first + pass * trainer->micro_rows;
     trainer->staged_step = -1;
     if (!pass && !trainer_find_rows(trainer, step, err)) return false;
-    const float weight = (float)fmax(1, trainer->state.loss_scale) / (float)max64(1, trainer->targets);
     batch->length = trainer->order.length;
     batch->rows = max64(0, min64(trainer->micro_rows, trainer->own_rows.end - first));
     for (int64_t i = 0; i < batch->rows; i++) {
         const Row *row = &trainer->rows[first + i];
+        const float weight = target_weight(trainer, order_kind(&trainer->order, first + i));
         if (!batch_fill_row(batch, i, &trainer->order.mix.portions[row->source].tokens, row->window, weight, err))
             return false;
     }
@@ -143,18 +151,27 @@ bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err
     if (!accumulate(trainer, step, err)) return false;
     *result = (StepResult){.lr = schedule_lr(&options->schedule, step),
                            .loss_scale = trainer->state.loss_scale,
-                           .targets = trainer->targets};
+                           .tokens = trainer->tokens};
+    int64_t targets[ROW_KINDS];
+    memcpy(targets, trainer->targets, sizeof targets);
     optimizer_measure(&trainer->optimizer);
     /* While the device works. If it fails, the next step tries again and says so. */
     stage_rows(trainer, step + 1, 0, err);
     if (!ranks_wait(trainer->ranks, err)) return false;
 
-    enum { SQUARES, LOSS, SUMS };
-    double sums[SUMS] = {optimizer_own_squares(&trainer->optimizer)};
-    for (int64_t i = 0; i < (trainer->own_rows.end - trainer->own_rows.first) * trainer->order.length; i++)
-        sums[LOSS] += trainer->losses[i];
+    enum { SQUARES = ROW_KINDS, SUMS }; /* after each kind's loss */
+    double sums[SUMS] = {[SQUARES] = optimizer_own_squares(&trainer->optimizer)};
+    const float *loss = trainer->losses;
+    for (int64_t row = trainer->own_rows.first; row < trainer->own_rows.end; row++) {
+        double *sum = &sums[order_kind(&trainer->order, row)];
+        for (int64_t i = 0; i < trainer->order.length; i++) *sum += *loss++;
+    }
     if (!ranks_sum(trainer->ranks, sums, SUMS, err)) return false;
-    result->loss = sums[LOSS] / (double)max64(1, result->targets);
+    for (RowKind kind = 0; kind < ROW_KINDS; kind++) {
+        result->kinds[kind] = targets[kind] ? sums[kind] / (double)targets[kind] : NAN;
+        if (targets[kind])
+            result->loss += mix_weight(&trainer->order.mix, kind, options->lm_ratio) * result->kinds[kind];
+    }
     result->grad_norm = sqrt(sums[SQUARES]) / fmax(1, result->loss_scale);
     result->skipped = state_judge(&trainer->state, options, result->loss, result->grad_norm);
     trainer->diverging = !isfinite(result->loss) || (!isfinite(result->grad_norm) && result->loss_scale <= 1);

@@ -23,8 +23,8 @@ typedef struct {
     RunState state;
     bool diverging; /* the last step was not finite */
 
-    Row *rows; /* of a step */
-    int64_t targets;
+    Row *rows;                          /* of a step */
+    int64_t tokens, targets[ROW_KINDS]; /* without padding; and those that have a loss */
     Batch batch;
     int64_t staged_step; /* whose first rows the batch holds, or -1 */
     float *losses;       /* of this rank's rows of a step */
@@ -47,12 +47,13 @@ size_t trainer_copy_bytes(const Trainer *trainer);
 /* Forward and backward, as MFU counts them: 6 for each parameter, and causal attention's. */
 double trainer_flops_per_token(const Trainer *trainer);
 
-/* Sets trainer->rows and trainer->targets to those of a step. */
+/* Sets trainer->rows and their counts to those of a step. */
 bool trainer_find_rows(Trainer *trainer, int64_t step, Error *err);
 
 typedef struct {
     double loss, lr, grad_norm, loss_scale;
-    int64_t targets;
+    double kinds[ROW_KINDS]; /* the loss of each, or NaN */
+    int64_t tokens;
     const char *skipped; /* why the update was, or NULL */
 } StepResult;
 

@@ -5,6 +5,10 @@ ROOT=$BATS_TEST_DIRNAME/../..
 PATH=${LMPIPE_BUILD:-$ROOT/build}/bin:$PATH
 SMALL=(--layers 2 --heads 2 --width 16 --context 16 --batch-tokens 96 --steps 12 --lr 1e-2)
 
+# Open MPI keeps memory to the end, which the leak checker would count.
+MPIRUN=(env "ASAN_OPTIONS=${ASAN_OPTIONS:-}:detect_leaks=0" mpirun --allow-run-as-root --oversubscribe --stdin none
+    --mca pml ob1 --mca btl "self,vader" --mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1)
+
 setup() {
     cd "$BATS_TEST_TMPDIR" || return
     export LMPIPE_DATA=$PWD/cache CUDA_VISIBLE_DEVICES=

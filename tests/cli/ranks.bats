@@ -2,9 +2,6 @@
 # Several ranks on the CPU, under real MPI.
 load common
 
-# Open MPI keeps memory to the end, which the leak checker would count.
-MPIRUN=(env "ASAN_OPTIONS=${ASAN_OPTIONS:-}:detect_leaks=0" mpirun --allow-run-as-root --oversubscribe --stdin none
-    --mca pml ob1 --mca btl "self,vader" --mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1)
 TRAIN=(train -q --shards data "${SMALL[@]}" --threads 1)
 
 # Five rows, which no count but one divides, in passes that leave some ranks out of the last.

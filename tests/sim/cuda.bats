@@ -171,3 +171,10 @@ END
     near "$(losses --device cuda --precision bf16)" "$(losses --device cpu)" 0.1
     same "$(greedy --device cuda --precision fp32)" "$(greedy --device cpu)"
 }
+
+@test "pack-icl's encoder, dense search and filter follow the CPU's" {
+    make_data && train_small --device cpu --ckpt out
+    sentences 12 | tokenize_bytes --lines >corpus
+    packed() { pack-icl -q --json --presplit --mode icl --seq-len 40 --shots 1 --encoder out --filter out --threshold -9 "$@" corpus | jq -sc 'map([.demonstrations, .score] | select(first))'; }
+    near "$(packed --device cuda)" "$(packed --device cpu)" 1e-4
+}

@@ -68,7 +68,7 @@ by_hand() {
 
 @test "under mpirun the id travels by MPI" {
     make_data && train_small --ckpt own
-    mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo -n 2 "${TRAIN[@]}" --ckpt mpi
+    "${MPIRUN[@]}" -n 2 "${TRAIN[@]}" --ckpt mpi
     same "$(digest mpi)" "$(digest own)"
 }
 

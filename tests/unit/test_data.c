@@ -11,7 +11,7 @@ static void write_stream(const Vocab *vocab, const int32_t *ids, int64_t count) 
     Error err;
     File file;
     assert_ok(file_open(&file, "stream", O_WRONLY | O_CREAT | O_TRUNC, &err), err);
-    StreamWriter *writer = stream_writer_open(&file, vocab, &err);
+    StreamWriter *writer = stream_writer_open(&file, vocab, 0, &err);
     assert_ok(writer && stream_writer_put(writer, &(Record){ids, count, true, false}, &err) &&
                   stream_writer_finish(writer, &err),
               err);

@@ -1,4 +1,4 @@
-#include "ckpt/dtype.h"
+#include "base/dtype.h"
 
 #include "base/arith.h"
 
@@ -13,15 +13,18 @@ static float from_f16(uint16_t bits) {
     return bits >> 15 ? -size : size;
 }
 
-bool dtype_read(File *file, int64_t offset, Dtype dtype, float *values, int64_t count, Error *err) {
-    if (!file_read_at(file, values, (size_t)(count * dtype_size(dtype)), offset, err)) return false;
+void dtype_widen(Dtype dtype, float *values, int64_t count) {
     for (int64_t i = count - 1; dtype != DTYPE_F32 && i >= 0; i--) { /* widened in place, so from the end */
         uint16_t bits;
         memcpy(&bits, (const char *)values + 2 * i, sizeof bits);
         if (dtype == DTYPE_F16) values[i] = from_f16(bits);
         if (dtype == DTYPE_BF16) memcpy(&values[i], &(uint32_t){(uint32_t)bits << 16}, sizeof *values);
     }
-    return true;
+}
+
+bool dtype_read(File *file, int64_t offset, Dtype dtype, float *values, int64_t count, Error *err) {
+    return file_read_at(file, values, (size_t)(count * dtype_size(dtype)), offset, err) &&
+           (dtype_widen(dtype, values, count), true);
 }
 
 /* To the nearest, and from a tie to the even one. */

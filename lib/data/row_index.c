@@ -1,0 +1,84 @@
+#include "data/row_index.h"
+
+#include "base/checksum.h"
+
+#include <fcntl.h>
+#include <stddef.h>
+
+enum { FLUSH_BYTES = 1 << 16 };
+
+typedef struct {
+    char magic[8];
+    uint64_t digest;
+} Header;
+
+typedef struct {
+    int64_t first;
+    int32_t targets, unscored;
+    uint64_t sum;
+} Entry;
+
+static Header header_of(const RowList *list) {
+    return (Header){{'L', 'M', 'P', 'R', 'O', 'W', 'S', '\n'}, list->digest};
+}
+static int64_t entry_offset(int64_t row) { return (int64_t)sizeof(Header) + row * (int64_t)sizeof(Entry); }
+static uint64_t sum_of(const Entry *entry, int64_t row) { return checksum(entry, offsetof(Entry, sum), (uint64_t)row); }
+
+Path row_index_path(const char *folder, Split split, RowKind kind) {
+    return path_join(folder, path_of("%s_%s.idx", SPLIT_NAMES[split], ROW_KIND_NAMES[kind]).text);
+}
+
+static bool flush(RowIndexWriter *writer, Error *err) {
+    const size_t size = writer->unwritten.size;
+    writer->unwritten.size = 0;
+    return file_write(&writer->file, writer->unwritten.data, size, err);
+}
+
+bool row_index_add(RowIndexWriter *writer, const char *path, RowList *list, Window window, Error *err) {
+    if (!list->count && !(file_open(&writer->file, path, O_WRONLY | O_CREAT | O_TRUNC, err) &&
+                          file_seek(&writer->file, entry_offset(0), err)))
+        return false;
+    Entry entry = {window.first, (int32_t)window.count, (int32_t)window.unscored};
+    entry.sum = sum_of(&entry, list->count++);
+    list->digest = checksum(&entry.sum, sizeof entry.sum, list->digest);
+    return buffer_append(&writer->unwritten, &entry, sizeof entry, err) &&
+           (writer->unwritten.size < FLUSH_BYTES || flush(writer, err));
+}
+
+bool row_index_seal(RowIndexWriter *writer, const RowList *list, Error *err) {
+    const Header header = header_of(list);
+    return !list->count || (flush(writer, err) && file_seek(&writer->file, 0, err) &&
+                            file_write(&writer->file, &header, sizeof header, err) && file_sync(&writer->file, err));
+}
+
+void row_index_close(RowIndexWriter *writer) {
+    file_close(&writer->file);
+    buffer_free(&writer->unwritten);
+}
+
+static bool damaged(const char *path, Error *err) {
+    return fail_damage(err, "%s is damaged; restore it, or run shard again", path);
+}
+
+bool row_index_check(const char *path, const RowList *list, Error *err) {
+    const Header expected = header_of(list);
+    Header found;
+    File file;
+    const bool ok =
+        file_open(&file, path, O_RDONLY, err) && file_read_at(&file, &found, sizeof found, 0, err) &&
+        ((memcmp(&found, &expected, sizeof found) == 0 && file_size(&file, err) == entry_offset(list->count)) ||
+         damaged(path, err));
+    file_close(&file);
+    return ok;
+}
+
+bool row_index_read(const char *path, int64_t row, Window *window, Error *err) {
+    Entry entry;
+    File file;
+    const bool ok = file_open(&file, path, O_RDONLY, err) &&
+                    file_read_at(&file, &entry, sizeof entry, entry_offset(row), err) &&
+                    (entry.sum == sum_of(&entry, row) || damaged(path, err));
+    if (ok) *window = (Window){entry.first, entry.targets, entry.unscored};
+    file_close(&file);
+    return ok;
+}

@@ -1,0 +1,21 @@
+/* Where the packed rows of one kind lie in a split's tokens. lmpipe-shards(5) has the format. */
+#pragma once
+
+#include "data/manifest.h"
+
+/* FOLDER/train_icl.idx */
+Path row_index_path(const char *folder, Split split, RowKind kind);
+
+typedef struct {
+    File file; /* opened by the first row */
+    Buffer unwritten;
+} RowIndexWriter;
+
+/* `list` counts the rows, and keeps their digest. */
+bool row_index_add(RowIndexWriter *writer, const char *path, RowList *list, Window window, Error *err);
+bool row_index_seal(RowIndexWriter *writer, const RowList *list, Error *err);
+void row_index_close(RowIndexWriter *writer);
+
+/* Checks the file's header and size; and reads one row, checked. */
+bool row_index_check(const char *path, const RowList *list, Error *err);
+bool row_index_read(const char *path, int64_t row, Window *window, Error *err);

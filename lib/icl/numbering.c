@@ -1,0 +1,42 @@
+#include "icl/numbering.h"
+
+#include "base/arith.h"
+#include "base/checksum.h"
+
+#include <stdlib.h>
+
+static int64_t slot_of(const Numbering *numbering, uint64_t key) {
+    int64_t slot = (int64_t)(key >> 1) & (numbering->capacity - 1);
+    while (numbering->keys[slot] && numbering->keys[slot] != key) slot = (slot + 1) & (numbering->capacity - 1);
+    return slot;
+}
+
+static bool grow(Numbering *numbering, Error *err) {
+    const int64_t capacity = max64(1024, 2 * numbering->capacity);
+    Numbering larger = {memory_new((size_t)capacity, sizeof(uint64_t), err),
+                        memory_new((size_t)capacity, sizeof(int32_t), err), numbering->count, capacity};
+    if (!larger.keys || !larger.numbers) return numbering_free(&larger), false;
+    for (int64_t i = 0; i < numbering->capacity; i++) {
+        if (!numbering->keys[i]) continue;
+        const int64_t slot = slot_of(&larger, numbering->keys[i]);
+        larger.keys[slot] = numbering->keys[i], larger.numbers[slot] = numbering->numbers[i];
+    }
+    numbering_free(numbering);
+    return *numbering = larger, true;
+}
+
+int32_t numbering_of(Numbering *numbering, Span text, Error *err) {
+    if (numbering->count == INT32_MAX)
+        return fail(err, "the corpus has over 2,147,483,647 distinct paragraphs or words; pack it in pieces"), -1;
+    if (4 * numbering->count >= 3 * numbering->capacity && !grow(numbering, err)) return -1;
+    const uint64_t key = checksum(text.start, text.size, 0) | 1; /* 0 marks a free slot */
+    const int64_t slot = slot_of(numbering, key);
+    if (!numbering->keys[slot]) numbering->keys[slot] = key, numbering->numbers[slot] = (int32_t)numbering->count++;
+    return numbering->numbers[slot];
+}
+
+void numbering_free(Numbering *numbering) {
+    free(numbering->keys);
+    free(numbering->numbers);
+    *numbering = (Numbering){0};
+}

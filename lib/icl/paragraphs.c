@@ -1,0 +1,61 @@
+#include "icl/paragraphs.h"
+
+#include "base/arith.h"
+#include "data/ids.h"
+#include "text/utf8.h"
+
+#include <stdlib.h>
+
+static int64_t start_of(const Paragraphs *paragraphs, int64_t id) {
+    return id ? ((const int64_t *)paragraphs->ends.data)[id - 1] : 0;
+}
+
+int64_t paragraph_length(const Paragraphs *paragraphs, int64_t id) {
+    return start_of(paragraphs, id + 1) - start_of(paragraphs, id);
+}
+
+static bool unpack(const Paragraphs *paragraphs, int64_t first, int64_t count, int32_t *ids, Error *err) {
+    return ids_unpack(ids, paragraphs->tokens.data + first * vocab_id_size(paragraphs->vocab), count, paragraphs->vocab,
+                      err);
+}
+
+bool paragraph_ids(const Paragraphs *paragraphs, int64_t id, int64_t most, Ids *ids, Error *err) {
+    const int64_t count = min64(most, paragraph_length(paragraphs, id)), before = ids_count(ids);
+    if (!buffer_reserve(&ids->bytes, (size_t)count * sizeof(int32_t), err)) return false;
+    ids_resize(ids, before + count);
+    return unpack(paragraphs, start_of(paragraphs, id), count, ids_data(ids) + before, err);
+}
+
+bool paragraph_text(const Paragraphs *paragraphs, int64_t id, Buffer *text, Error *err) {
+    for (int64_t at = start_of(paragraphs, id), end = start_of(paragraphs, id + 1); at < end; at++) {
+        int32_t token;
+        if (!unpack(paragraphs, at, 1, &token, err)) return false;
+        const Span bytes = bpe_bytes(tokenizer_bpe(paragraphs->tokenizer), token);
+        if (!buffer_append(text, bytes.start, bytes.size, err)) return false;
+    }
+    return true;
+}
+
+bool paragraphs_print(const Paragraphs *paragraphs, Error *err) {
+    Buffer bytes = {0}, text = {0};
+    bool ok = true;
+    for (int64_t id = 0; ok && id < paragraphs->count; id++, bytes.size = text.size = 0) {
+        if (!(ok = paragraph_text(paragraphs, id, &bytes, err) && utf8_append_mended(&text, span_in(&bytes), err)))
+            break;
+        Json *line = json_object_new_object();
+        json_put_int(line, "id", id);
+        json_put(line, "validation", json_object_new_boolean(paragraph_split(paragraphs, id) == SPLIT_VAL));
+        json_put(line, "text", json_new_span(span_in(&text)));
+        json_print(line);
+    }
+    buffer_free(&bytes), buffer_free(&text);
+    return ok;
+}
+
+void paragraphs_free(Paragraphs *paragraphs) {
+    tokenizer_free(paragraphs->tokenizer);
+    for (Split split = 0; split < SPLIT_COUNT; split++) free(paragraphs->members[split].ids);
+    buffer_free(&paragraphs->splits);
+    spool_free(&paragraphs->tokens), spool_free(&paragraphs->ends), spool_free(&paragraphs->document_tokens),
+        spool_free(&paragraphs->passages);
+}
