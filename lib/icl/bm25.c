@@ -13,7 +13,7 @@
 enum { FIRST_POSTINGS = 1000, QUERIES_A_TASK = 16, POSTINGS_A_SCORING = 50 };
 
 /* Reading stops when the rest could add less than this share of the bar. Nearer to 1, too many need a full score. */
-#define REST_SHARE 0.5
+#define REST_SHARE 0.6
 #define ROUNDING 1.0001
 
 typedef struct {
@@ -27,6 +27,8 @@ typedef struct {
     int32_t *met;
     uint8_t *repeats; /* for each word, in the query */
     Term *terms;
+    float *bounds; /* for each that was met */
+    int32_t *shared;
 } Scratch;
 
 struct Bm25 {
@@ -83,43 +85,55 @@ static void read_term(Query *query) {
     query->met = met - query->own.met, query->left -= count, query->cut |= count < term.having;
 }
 
+/* Shared words are picked out first, without a branch, since no guess at which they are would be right. */
 static void score(Query *query, int32_t paragraph) {
     const WordIndex *index = query->index;
-    const int32_t *words = (const int32_t *)index->words.data;
-    const uint8_t *counts = (const uint8_t *)index->counts.data;
+    const int32_t *words = (const int32_t *)index->words.data + index->starts[paragraph];
+    const uint8_t *counts = (const uint8_t *)index->counts.data + index->starts[paragraph],
+                  *repeats = query->own.repeats;
+    int32_t *end = query->own.shared;
+    for (int32_t i = 0, count = (int32_t)(index->starts[paragraph + 1] - index->starts[paragraph]); i < count; i++)
+        *end = i, end += repeats[words[i]] != 0;
     double sum = 0;
-    for (int64_t i = index->starts[paragraph]; i < index->starts[paragraph + 1]; i++) {
-        const int repeats = query->own.repeats[words[i]];
-        if (repeats)
-            sum += repeats * (double)index->by_word[words[i]].idf * counts[i] /
-                   (counts[i] + (double)index->norms[paragraph]);
-    }
-    query->own.sums[paragraph] = -INFINITY;
-    best_offer(&query->best, (float)sum, paragraph); /* so that the order of the words decides no tie */
+    for (const int32_t *i = query->own.shared; i < end; i++)
+        sum += repeats[words[*i]] * (double)index->by_word[words[*i]].idf * counts[*i] /
+               (counts[*i] + (double)index->norms[paragraph]);
+    best_offer(&query->best, (float)sum, paragraph); /* rounded, so that the order of the words decides no tie */
 }
 
-static void score_likeliest(Query *query, int count) {
+/* Scores the paragraphs of the highest sums. The `last` time, it moves the sums to `bounds`, and leaves zeros. */
+static void score_likeliest(Query *query, int64_t count, bool last) {
+    const Scratch own = query->own;
     Best likeliest;
     likeliest.count = 0, likeliest.capacity = (int)min64(count, MAX_SHOTS);
     float bar = 0;
-    for (int64_t i = 0; i < query->met; i++) {
-        const float sum = query->own.sums[query->own.met[i]];
-        if (sum > bar) best_offer(&likeliest, sum, query->own.met[i]), bar = (float)fmax(0, best_bar(&likeliest));
+    for (int32_t i = 0; i < query->met; i++) {
+        const float sum = own.bounds[i] = own.sums[own.met[i]];
+        if (last) own.sums[own.met[i]] = 0;
+        if (sum > bar) best_offer(&likeliest, sum, i), bar = (float)fmax(0, best_bar(&likeliest));
     }
-    for (int i = 0; i < likeliest.count; i++) score(query, likeliest.items[i].id);
+    for (int i = 0; i < likeliest.count; i++) {
+        const int32_t place = likeliest.items[i].id;
+        score(query, own.met[place]);
+        *(last ? &own.bounds[place] : &own.sums[own.met[place]]) = -INFINITY;
+    }
 }
 
-/* Scores all that could still get in. Returns whether that proves the answer. */
+/* Scores all that could still get in, unless they are over `most`. Returns whether that proves the answer. */
 static bool score_rest(Query *query, int64_t most) {
-    const double rest = query->own.terms[query->next].rest;
-    if (query->cut || (rest > 0 && rest * ROUNDING >= best_bar(&query->best))) return false;
-    for (int64_t i = 0; i < query->met; i++) {
-        const float sum = query->own.sums[query->own.met[i]];
-        if (sum < 0 || (sum + rest) * ROUNDING < best_bar(&query->best)) continue;
-        if (!most--) return false;
-        score(query, query->own.met[i]);
+    enum { AHEAD = 4 };
+    const WordIndex *index = query->index;
+    const double rest = query->own.terms[query->next].rest, bar = best_bar(&query->best);
+    const float least = (float)fmax(0, bar / ROUNDING - rest);
+    int32_t *left = query->own.met;
+    int64_t count = 0;
+    if (query->cut || (rest > 0 && rest * ROUNDING >= bar)) return false;
+    for (int64_t i = 0; i < query->met; i++) left[count] = left[i], count += query->own.bounds[i] >= least;
+    for (int64_t i = 0; count <= most && i < count; i++) {
+        if (i + AHEAD < count) __builtin_prefetch((const int32_t *)index->words.data + index->starts[left[i + AHEAD]]);
+        score(query, left[i]);
     }
-    return true;
+    return count <= most;
 }
 
 static bool search(Query *query) {
@@ -130,15 +144,14 @@ static bool search(Query *query) {
     while (query->next < query->terms && query->left &&
            (query->met < shots || budget - query->left + terms[query->next].having <= FIRST_POSTINGS))
         read_term(query);
-    score_likeliest(query, 2 * (int)shots);
+    score_likeliest(query, 2 * shots, false);
     while (query->next < query->terms && terms[query->next].rest > REST_SHARE * best_bar(&query->best) &&
            terms[query->next].having <= query->left)
         read_term(query);
-    score_likeliest(query, 4 * (int)shots);
+    score_likeliest(query, 4 * shots, true);
     const bool proved = score_rest(query, budget / POSTINGS_A_SCORING);
 
     query->own.sums[query->paragraph] = 0;
-    for (int64_t i = 0; i < query->met; i++) query->own.sums[query->own.met[i]] = 0;
     for (int64_t i = 0; i < query->terms; i++) query->own.repeats[terms[i].word] = 0;
     return proved;
 }
@@ -177,8 +190,10 @@ Bm25 *bm25_new(const Paragraphs *paragraphs, Members members, int64_t budget, Po
         *own = (Scratch){memory_new((size_t)members.count, sizeof(float), err),
                          memory_new((size_t)members.count + 1, sizeof(int32_t), err),
                          memory_new((size_t)bm25->index.word_count, 1, err),
-                         memory_new((size_t)bm25->index.most_words + 1, sizeof(Term), err)};
-        ok = own->sums && own->met && own->repeats && own->terms;
+                         memory_new((size_t)bm25->index.most_words + 1, sizeof(Term), err),
+                         memory_new((size_t)members.count, sizeof(float), err),
+                         memory_new((size_t)bm25->index.most_words + 1, sizeof(int32_t), err)};
+        ok = own->sums && own->met && own->repeats && own->terms && own->bounds && own->shared;
     }
     return ok ? bm25 : (bm25_free(bm25), NULL);
 }
@@ -186,7 +201,7 @@ Bm25 *bm25_new(const Paragraphs *paragraphs, Members members, int64_t budget, Po
 void bm25_free(Bm25 *bm25) {
     if (!bm25) return;
     for (Scratch *own = bm25->scratch; own < bm25->scratch + pool_threads(bm25->pool); own++)
-        free(own->sums), free(own->met), free(own->repeats), free(own->terms);
+        free(own->sums), free(own->met), free(own->repeats), free(own->terms), free(own->bounds), free(own->shared);
     word_index_free(&bm25->index);
     free(bm25);
 }

@@ -16,7 +16,7 @@ import numpy
 from prose import prose
 from training import THREADS, output_of
 
-PARAGRAPHS, SHOTS, ROUNDS = 100_000, 16, 2
+PARAGRAPHS, SHOTS = 100_000, 16
 
 
 def own_memory(process: int) -> int:
@@ -25,8 +25,8 @@ def own_memory(process: int) -> int:
     return 1024 * int(found[1]) if found else 0
 
 
-def pack(tools: Path, stream: Path) -> tuple[float, int, int]:
-    """Seconds, peak memory, and the queries that the budget cut short."""
+def pack(tools: Path, stream: Path) -> tuple[float, int, int, float]:
+    """Seconds, peak memory, the queries that the budget cut short, and the recall."""
     command = [tools / "pack-icl", "--presplit", "--mode=icl", "--val-paragraphs=0", f"--threads={THREADS}", stream]
     started, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
@@ -35,7 +35,27 @@ def pack(tools: Path, stream: Path) -> tuple[float, int, int]:
             time.sleep(0.02)
         seconds, cut = time.perf_counter() - started, re.search(r"short for ([\d,]+)", process.stderr.read())
     assert process.returncode == 0
-    return seconds, peak, int(cut[1].replace(",", "")) if cut else 0
+    return seconds, peak, int(cut[1].replace(",", "")) if cut else 0, recall(tools, stream)
+
+
+def recall(tools: Path, stream: Path) -> float:
+    """The share of the true neighbours that the usual budget finds, for a thousand queries."""
+    command = [
+        tools / "pack-icl",
+        "-q",
+        "--json",
+        "--presplit",
+        "--mode=icl",
+        "--val-paragraphs=0",
+        "--seq-len=8192",
+        "--icl-rows=1000",
+        stream,
+    ]
+    found, true = (
+        [set(json.loads(line)["demonstrations"]) for line in output_of(*command, *more).splitlines()[:-1]]
+        for more in ([], ["--search-budget=0"])
+    )
+    return sum(len(a & b) for a, b in zip(found, true, strict=True)) / sum(map(len, true))
 
 
 def peer_seconds(texts: list[str]) -> float:
@@ -72,20 +92,21 @@ def zipf(count: int) -> list[str]:
     ]
 
 
-def show(name: str, seconds: float, peak: int, cut: int) -> None:
-    print(f"{name:20}{seconds:9.1f}{peak / 2**20:7,.0f}{cut:11,}", flush=True)
+def show(name: str, seconds: float, peak: int, cut: int, share: float) -> None:
+    print(f"{name:20}{seconds:9.1f}{peak / 2**20:7,.0f}{cut:11,}{share:8.4f}", flush=True)
 
 
 def main() -> None:
     tools, texts = Path(sys.argv[1]).resolve(), english()
-    print(f"BM25 packing on {THREADS} threads\n{'':20}{'seconds':>9}{'MiB':>7}{'cut short':>11}")
+    print(f"BM25 packing on {THREADS} threads\n{'':20}{'seconds':>9}{'MiB':>7}{'cut short':>11}{'recall':>8}")
     with tempfile.TemporaryDirectory() as scratch:
         stream = save_stream(tools, texts, Path(scratch, "stream"))
-        for _ in range(ROUNDS):
-            ours = pack(tools, stream)
+        before, theirs, after = pack(tools, stream), peer_seconds(texts), pack(tools, stream)
+        for ours in before, after:
             show(f"English, {PARAGRAPHS:,}", *ours)
-            theirs = peer_seconds(texts)
-            print(f"{'  bm25s':20}{theirs:9.1f}  a ratio of {theirs / ours[0]:.1f}", flush=True)
+        print(
+            f"{'  bm25s, in between':20}{theirs:9.1f}  a ratio of {2 * theirs / (before[0] + after[0]):.1f}", flush=True
+        )
         for count in PARAGRAPHS, 10 * PARAGRAPHS:
             show(f"Zipf, {count:,}", *pack(tools, save_stream(tools, zipf(count), stream)))
 
