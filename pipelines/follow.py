@@ -21,6 +21,7 @@ POLL_SECONDS = 1
 
 class Sink(Protocol):
     def send(self, step: int, values: dict[str, float]) -> None: ...
+    def flush(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -42,6 +43,9 @@ class WeightsAndBiases:
     def send(self, step: int, values: dict[str, float]) -> None:
         self.run.log({"step": step, **values})
 
+    def flush(self) -> None:
+        """Its client sends as it goes."""
+
     def close(self) -> None:
         self.run.finish()
 
@@ -55,6 +59,9 @@ class TensorBoard:
     def send(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        self.writer.flush()
 
     def close(self) -> None:
         self.writer.close()
@@ -109,6 +116,7 @@ def follow(run: Path, follower: Follower, sink: Sink, once: bool) -> None:
             values = numbers_in(line)
             if "step" in values and len(values) > 1:
                 sink.send(int(values.pop("step")), values)
+        sink.flush()
         if once or finished:
             return
         time.sleep(POLL_SECONDS)

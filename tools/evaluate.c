@@ -87,7 +87,7 @@ static bool evaluate_all(const Options *opt, const TaskList *tasks, Invocation *
     Json *results = json_object_new_array();
     const char *data = opt->task.data;
     bool ok = ranks_start(
-        &ranks, &(RankRequest){&opt->ranks, &opt->device, ".", .pipe = data && path_is_pipe(data) ? data : NULL}, err);
+        &ranks, &(RankRequest){&opt->ranks, &opt->device, .pipe = data && path_is_pipe(data) ? data : NULL}, err);
     for (int i = 0; ok && ranks.device && i < call->count; i++)
         ok = evaluate(opt, tasks, call->words[i], &ranks, results, err);
     if (ok && ranks.device && !ranks.rank && opt->table) report_table(results, tasks->count);

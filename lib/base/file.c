@@ -58,6 +58,11 @@ bool file_open_input(File *file, const char *path, Error *err) {
     return true;
 }
 
+const char *folder_for_temporaries(void) {
+    const char *folder = getenv("TMPDIR");
+    return folder && *folder ? folder : "/tmp";
+}
+
 bool file_open_temporary(File *file, const char *folder, Error *err) {
     Path path = path_join(folder, "lmpipe.XXXXXX");
     *file = (File){mkostemp(path.text, O_CLOEXEC), path_of("a temporary file in %s", folder)};

@@ -38,6 +38,9 @@ bool file_open(File *file, const char *path, int flags, Error *err);
 bool file_open_input(File *file, const char *path, Error *err);
 File file_standard_output(void);
 
+/* TMPDIR, or /tmp. */
+const char *folder_for_temporaries(void);
+
 /* A new file in `folder` that has no name, and so goes when it is closed or the process dies. */
 bool file_open_temporary(File *file, const char *folder, Error *err);
 

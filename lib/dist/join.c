@@ -9,6 +9,7 @@
 #include "dist/spawn.h"
 #include "dist/watch.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
 enum { USUAL_TIMEOUT = 600 };
@@ -45,6 +46,7 @@ static bool start_mpi(Ranks *ranks, int *local_count, Error *err) {
                     ranks->launch.name, ranks->launch.count, team.count);
     }
     ranks->rank = team.rank, ranks->count = team.count;
+    if (!ranks->launch.count) ranks->launch.local_rank = team.rank % *local_count;
     return true;
 }
 
@@ -59,11 +61,11 @@ static bool open_device(Ranks *ranks, DeviceOptions options, int local_count, Er
     return ranks->device != NULL;
 }
 
-static bool share_id(Ranks *ranks, const char *folder, Team *team, Error *err) {
+static bool share_id(Ranks *ranks, Team *team, Error *err) {
     if (!ranks->rank && !ranks->device->ops->name_team(ranks->device, team, err)) return false;
     if (!ranks->mpi) {
-        if (!path_exists(folder)) ranks->made_folder = folder;
-        return meeting_share_id(folder, &ranks->launch, team, err);
+        ranks->made_folder |= !path_exists(ranks->folder.text);
+        return meeting_share_id(ranks->folder.text, &ranks->launch, team, err);
     }
     double on_gpus = ranks->kind == DEVICE_CUDA;
     return ranks->mpi->transfer(&(Transfer){COPY_BYTES, 0, team->id, sizeof team->id}, err) &&
@@ -94,7 +96,7 @@ static bool join(Ranks *ranks, const RankRequest *request, double timeout, Error
     Device *device = ranks->device;
     Team team = {ranks->rank, ranks->count, .given_up = watch_expired};
     double present = 1;
-    return share_id(ranks, request->folder, &team, err) && device->ops->join(device, &team, err) &&
+    return share_id(ranks, &team, err) && device->ops->join(device, &team, err) &&
            (ranks->buffer = device->ops->reserve(device, RANKS_BUFFER_BYTES, err)) &&
            ranks_sum(ranks, &present, 1, err) &&
            (present == ranks->count || fail(err, "a sum of one from each of %d ranks gave %g", ranks->count, present));
@@ -116,7 +118,11 @@ bool ranks_start(Ranks *ranks, const RankRequest *request, Error *err) {
         ranks->count = (int)max64(1, count);
         return launch->rank || open_device(ranks, *request->device, 1, err);
     }
+    ranks->folder = path_of("%s", request->folder ? request->folder : ".");
     if (launch->count == 1) {
+        if (!request->folder) ranks->folder = path_join(folder_for_temporaries(), "lmpipe-XXXXXX");
+        if (!request->folder && !(ranks->made_folder = mkdtemp(ranks->folder.text)))
+            return fail_system(err, "cannot create %s", ranks->folder.text);
         const bool ok = spawn_ranks(count, timeout, launch, &ranks->step, &ranks->status, err);
         if (launch->kind != LAUNCHED_BY_US) return ok;
     }
@@ -141,6 +147,6 @@ bool ranks_leave(Ranks *ranks, bool ok, Error *err) {
 void ranks_finish(Ranks *ranks) {
     if (ranks->buffer) ranks->device->ops->release(ranks->device, ranks->buffer, RANKS_BUFFER_BYTES);
     device_close(ranks->device);
-    if (ranks->made_folder) rmdir(ranks->made_folder); /* which does nothing if it has been used */
+    if (ranks->made_folder) rmdir(ranks->folder.text); /* which does nothing if it has been used */
     if (!watch_expired()) watch_stop();
 }

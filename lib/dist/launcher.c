@@ -59,6 +59,7 @@ bool launch_detect(Launch *launch, Error *err) {
                fail_at(err, "the environment is that of %s, but ", launch->name) ||
                fail_more(err, "; --alone ignores it");
     }
-    if (has("PMIX_RANK") && !has("SLURM_STEP_ID")) *launch = (Launch){LAUNCHED_BY_MPI, "a PMIx launcher"};
-    return true;
+    if (!has("PMIX_RANK") || has("SLURM_STEP_ID")) return true;
+    *launch = (Launch){LAUNCHED_BY_MPI, "a PMIx launcher"};
+    return read_number("PMIX_RANK", 0, MAX_RANKS - 1, &launch->rank, err);
 }

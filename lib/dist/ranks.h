@@ -3,6 +3,7 @@
    All ranks make the same calls in the same order. Only rank 0 speaks. lmpipe-ranks(7) has the user's side. */
 #pragma once
 
+#include "base/file.h"
 #include "dist/launcher.h"
 #include "kernels/cpu/mpi.h"
 #include "model/device.h"
@@ -27,7 +28,7 @@ typedef struct {
 typedef struct {
     const RankOptions *options;
     const DeviceOptions *device;
-    const char *folder; /* that all ranks see, to meet in */
+    const char *folder; /* that all ranks see, to meet in; NULL: a temporary one, or under a launcher the current one */
     bool only_plans;    /* start and join nobody: `count` is what it would be */
     const char *pipe;   /* an input that only one process could read, or NULL */
 } RankRequest;
@@ -43,7 +44,8 @@ typedef struct {
 
     Launch launch;
     const MpiModule *mpi;
-    const char *made_folder;
+    Path folder;
+    bool made_folder;
     atomic_long own_step, *step;
     bool failed_together;
 } Ranks;

@@ -1,15 +1,13 @@
 #include "icl/spool.h"
 
-#include <stdlib.h>
 #include <sys/mman.h>
 
 enum { FLUSH_BYTES = 1 << 20 };
 
 static bool flush(Spool *spool, Error *err) {
-    const char *folder = getenv("TMPDIR");
     const size_t size = spool->unwritten.size;
     spool->unwritten.size = 0;
-    return ((spool->file.fd >= 0 || file_open_temporary(&spool->file, folder && *folder ? folder : "/tmp", err)) &&
+    return ((spool->file.fd >= 0 || file_open_temporary(&spool->file, folder_for_temporaries(), err)) &&
             file_write(&spool->file, spool->unwritten.data, size, err)) ||
            fail_more(err, "; TMPDIR names another folder for temporary files");
 }

@@ -98,7 +98,8 @@ static bool conclude(const Loop *loop, bool ok, const char *reason, int *status,
     const int64_t saved = loop->saver.saved_step;
     const Path newest =
         saved < run->first_step && run->resumed ? run->resumed->path : run_folder_checkpoint(run->options.ckpt, saved);
-    if (!ok) return saved >= 0 && fail_more(err, ". The last checkpoint, %s, is intact", newest.text);
+    if (!ok)
+        return saved >= 0 && !run->ranks.rank && fail_more(err, ". The last checkpoint, %s, is intact", newest.text);
     if (saved == run->options.schedule.steps - 1)
         return note("finished in %s: %s", label_duration(clock_seconds() - run->started).text, newest.text), true;
     if (reason) *status = EXIT_PAUSED;

@@ -4,6 +4,7 @@ Usage: ranks.py BIN_FOLDER [ROUNDS]
 """
 
 import json
+import shlex
 import statistics
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from training import WARM_STEPS, Work, make_shards, output_of
 
-MPIRUN = "mpirun --allow-run-as-root --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo".split()
+MPIRUN = shlex.split("mpirun --allow-run-as-root --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo")
 WORKS = {
     "GPT-2 124M, 4 x 256": Work(12, 12, 768, 1024, 4, 256, WARM_STEPS + 1),
     "4 layers, width 128, 16 x 128": Work(4, 4, 128, 128, 16, 128, WARM_STEPS + 4),

@@ -1,6 +1,6 @@
 """Neighbours by brute force, in plain Python.
 
-Usage: nearest.py corpus COUNT | bm25 PARAGRAPHS SHOTS | vectors FILE COUNT SHOTS | ids FILE ROWS_AS_JSON
+Usage: nearest.py text COUNT | bm25 PARAGRAPHS SHOTS | vectors FILE COUNT SHOTS | ids FILE ROWS_AS_JSON
 """
 
 import json
@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 
-def corpus(count):
+def text(count):
     draw = random.Random(2)
     words = ["Straße", "STRASSE", "é", "É", *(f"w{i}" for i in range(600))]
     for _ in range(int(count)):
@@ -27,7 +27,9 @@ def nearest(scores, query, shots):
 
 
 def bm25(path, shots):
-    bags = [Counter(re.findall(r"\w+", json.loads(line)["text"].casefold())) for line in Path(path).open()]
+    bags = [
+        Counter(re.findall(r"\w+", json.loads(line)["text"].casefold())) for line in Path(path).read_text().splitlines()
+    ]
     having, mean = Counter(word for bag in bags for word in bag), sum(bag.total() for bag in bags) / len(bags)
     idf = {word: math.log(1 + (len(bags) - count + 0.5) / (count + 0.5)) for word, count in having.items()}
     weights = [

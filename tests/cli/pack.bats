@@ -3,7 +3,7 @@
 load common
 
 nearest() { python3 "$ROOT/tests/cli/nearest.py" "$@"; }
-make_corpus() { nearest corpus "$1" | tokenize_bytes --lines >corpus; }
+make_corpus() { nearest text "$1" | tokenize_bytes --lines >corpus; }
 rows() { pack-icl -q --json "$@" | jq -c 'select(.kind != "summary")'; }
 summary() { pack-icl -q --json "$@" | tail -n 1; }
 texts() { pack-icl -q --paragraphs "$@" | jq -sc 'map(.text)'; }
@@ -176,10 +176,10 @@ train_packed() { train -q --shards data --layers 1 --heads 2 --width 16 --batch-
 
 @test "picl.sh trains three models for as many steps, and tabulates four" {
     sentences 400 | tokenize -q --lines | shard -q -o data && train_small --ckpt base --steps 1 --context 32
-    nearest corpus 150 >text
+    nearest text 150 >prose
     printf '%s\n' '0 bad' '1 good' >items
     PACK="-q --seq-len 32 --shots 2" TASKS=sst2 EVALUATE="--data items --shots 0" \
-        run -0 --separate-stderr "$ROOT/pipelines/picl.sh" text base out -q --batch-tokens 64 --epochs 0.3 --val-every 0
+        run -0 --separate-stderr "$ROOT/pipelines/picl.sh" prose base out -q --batch-tokens 64 --epochs 0.3 --val-every 0
     same "$(xargs <<<"${lines[0]}" | sed 's|/step_[0-9]*.bin||g')" "task method data items score base out/lm out/random out/picl"
     same "$(for run in lm random picl; do ckpt-inspect --json out/$run | jq .step; done | uniq | wc -l)" 1
 }

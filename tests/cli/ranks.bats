@@ -1,5 +1,6 @@
 #!/usr/bin/env bats
 # Several ranks on the CPU, under real MPI.
+# shellcheck disable=SC2154 # bats sets $stderr
 load common
 
 TRAIN=(train -q --shards data "${SMALL[@]}" --threads 1)

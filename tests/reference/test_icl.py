@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import random
+import shlex
 import statistics
 import subprocess
 import sys
@@ -205,8 +206,8 @@ def test_only_retrieved_rows_teach_a_model_to_use_demonstrations(tool, tmp_path)
     merges = [f"Ġ {a}" for a in firsts] + [f"{space}{word[0]} {word[1]}" for space in ("Ġ", "") for word in WORDS]
     (tmp_path / "merges").write_text("\n".join(merges))
     ways = {"retrieved": ["--retriever=bm25"], "random": ["--retriever=random"], "plain": ["--mode=lm"]}
-    model = (
-        "--layers=2 --heads=2 --width=64 --context=49 --batch-tokens=1568 --steps=500 --lr=3e-3 --val-every=0".split()
+    model = shlex.split(
+        "--layers=2 --heads=2 --width=64 --context=49 --batch-tokens=1568 --steps=500 --lr=3e-3 --val-every=0"
     )
     accuracy = {(way, shots): [] for way in ways for shots in (0, 4)}
     for seed in range(3):

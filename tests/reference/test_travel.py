@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -15,7 +16,8 @@ from tensorboard.util.tensor_util import make_ndarray
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = "First Citizen:\nWe are naïve — 日本"
-SMALL = "--layers 2 --heads 2 --width 32 --context 64 --batch-tokens 256 --lr 1e-2 --warmup 1 --eval-every 0 --sample-every 0".split()
+SMALL = shlex.split("--layers 2 --heads 2 --width 32 --context 64 --batch-tokens 256 --lr 1e-2 --warmup 1")
+SMALL += ["--eval-every=0", "--sample-every=0"]
 SHAPES = {
     "gpt2": "--preset gpt2",
     "mistral": "--preset mistral",
