@@ -59,7 +59,7 @@ typedef struct {
     const void *d_out;
 } NormGrad;
 
-typedef enum { ACTIVATION_NONE, ACTIVATION_GELU_TANH, ACTIVATION_GELU } Activation;
+typedef enum { ACTIVATION_NONE, ACTIVATION_GELU_TANH, ACTIVATION_GELU, ACTIVATION_RELU_SQUARED } Activation;
 
 /* out = activation(in weight^T + bias) */
 typedef struct {
@@ -110,6 +110,30 @@ typedef struct {
     bool back;
 } Rope;
 
+/* Divides each query and key, in place, by its root mean square. Its backward pass is in place too, and needs them as
+   it left them. */
+typedef struct {
+    void *qkv;     /* (N, 3, heads, head_size) */
+    float *scales; /* (N, 2, heads), kept for the backward pass */
+    int64_t tokens, heads, head_size;
+    float epsilon;
+} QkNorm;
+
+/* to += gain * from. A token's `width` reals lie a stride, which is a multiple of that, after the last one's. */
+typedef struct {
+    void *to;
+    const void *from;
+    const void *gain; /* (width); or with no backward pass, NULL for 1 */
+    int64_t tokens, width, to_stride, from_stride;
+    bool overwrites; /* to = gain * from */
+} Shortcut;
+
+typedef struct {
+    void *d_from; /* added to */
+    float *d_gain;
+    const void *d_to;
+} ShortcutGrad;
+
 /* Causal attention within each row: out = dropout(softmax(scale q k^T)) v */
 typedef struct {
     void *out;       /* (N, heads, head_size) */
@@ -150,6 +174,7 @@ typedef struct {
     const void *in;     /* (N, width) */
     const void *weight; /* (vocab rounded up to VOCAB_MULTIPLE, width) */
     int64_t tokens, width, vocab;
+    float cap; /* unless it is 0, logits become cap tanh(logit / cap) */
 } Head;
 
 enum { VOCAB_MULTIPLE = 128 };
@@ -184,6 +209,27 @@ typedef struct {
     double lr, beta1, beta2, epsilon, clip, clip_value, loss_scale;
 } AdamW;
 
+typedef struct {
+    float *weights, *gradients, *momentum; /* (rows, columns), aligned only as floats are */
+    void *working;                         /* as in AdamSpan */
+    int64_t rows, columns;
+} MuonMatrix;
+
+/* One Muon update. The gradient is multiplied by `gradient_scale`, and each element clipped to `clip_value`, unless
+   that is 0. Its Nesterov momentum X is scaled to norm 1, made nearly orthogonal by MUON_STEPS of X = (a + b A + c A^2)
+   X with A = X X^T, and multiplied by sqrt(max(1, rows / columns)). The gradients are zero afterwards. */
+typedef struct {
+    const MuonMatrix *matrices; /* a host pointer */
+    int64_t count;
+    double lr, momentum, weight_decay, gradient_scale, clip_value;
+} Muon;
+
+enum { MUON_STEPS = 5 };
+#define MUON_A 3.4445F
+#define MUON_B (-4.7750F)
+#define MUON_C 2.0315F
+#define MUON_EPSILON 1e-7
+
 enum { EVERY_RANK = -1, TEAM_ID_BYTES = 128 };
 
 /* The processes that work together, each with a device of the same kind. */
@@ -207,7 +253,7 @@ typedef struct {
 /* The largest sizes that the operations will be given. */
 typedef struct {
     int64_t tokens, length, width, heads, mlp_width, vocab; /* mlp_width counts both halves of a SwiGLU */
-    bool backward;
+    bool backward, muon;
 } Extent;
 
 typedef struct {
@@ -237,6 +283,10 @@ typedef struct {
     void (*swiglu_backward)(Device *, const Swiglu *, const SwigluGrad *);
     void (*drop)(Device *, const Drop *);
     void (*rope)(Device *, const Rope *);
+    void (*qk_norm)(Device *, const QkNorm *);
+    void (*qk_norm_backward)(Device *, const QkNorm *, void *d_qkv);
+    void (*shortcut)(Device *, const Shortcut *);
+    void (*shortcut_backward)(Device *, const Shortcut *, const ShortcutGrad *);
     void (*attention)(Device *, const Attention *);
     void (*attention_backward)(Device *, const Attention *, const AttentionGrad *);
 
@@ -248,6 +298,22 @@ typedef struct {
 
     void (*sum_squares)(Device *, double *sum, const float *values, int64_t count);
     void (*adamw)(Device *, const AdamW *);
+    void (*muon)(Device *, const Muon *);
+
+    /* The calls between these two are a routine, which a device may record once and then replay. Routines of one `name`
+       make the same calls with the same arguments, but for a Dropout's key and first, the numbers in an AdamW or a
+       Muon, and the host's side of a copy. They do not nest, and hold no wait. */
+    void (*begin_routine)(Device *, uint64_t name);
+    void (*end_routine)(Device *);
+
+    /* Between these two, an operation times the ways that it has, and what it writes means nothing. The second gives
+       the winners as a line of ASCII that the device owns, which is empty if there was nothing to choose. */
+    void (*begin_tuning)(Device *);
+    const char *(*end_tuning)(Device *);
+
+    /* Makes such choices, or none, its only ones, or returns false if they are of another card, precision or library.
+     */
+    bool (*adopt_tuning)(Device *, const char *choices);
 
     /* Rank 0 makes the team's id, the caller takes it to the other ranks, and then all join. */
     bool (*name_team)(Device *, Team *, Error *err);
@@ -267,10 +333,13 @@ struct Device {
     char description[160]; /* for people: "CPU (AVX2, 2 threads)" */
     Precision precision;   /* never AUTO */
     size_t real_size;
-    double peak_flops;    /* of matrix products in this precision; 0 if unknown */
-    int64_t memory_bytes; /* the most that `reserve` could give */
+    double peak_flops;     /* of matrix products in this precision; 0 if unknown */
+    double peak_bandwidth; /* of its memory, in bytes a second; 0 if unknown */
+    int64_t memory_bytes;  /* the most that `reserve` could give */
     bool uses_host_memory;
     int64_t pass_tokens; /* a pass of more tokens than this is no faster */
+
+    int64_t launches; /* of kernels and graphs so far, on a device that has them */
 
     /* Scratch memory for the operations. The caller provides it, so that one plan covers all memory. */
     void *workspace;
@@ -282,11 +351,12 @@ typedef struct {
     void (*warn)(const char *format, ...)
         PRINTF_LIKE(1); /* tells the user something, for as long as the device is open */
     int index;          /* which of this machine's GPUs, if it shows several */
+    bool no_graphs;     /* routines are not recorded */
 } DeviceRequest;
 
 /* A back end that is loaded with dlopen exports one DeviceModule under this name. */
 #define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
-enum { DEVICE_MODULE_VERSION = 4 }; /* rises with every change to this file */
+enum { DEVICE_MODULE_VERSION = 5 }; /* rises with every change to this file */
 
 typedef struct {
     int version;

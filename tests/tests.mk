@@ -110,3 +110,4 @@ bench:
 	tests/venv.sh reference python tests/bench/ranks.py $(BUILD)/bin
 	tests/venv.sh reference python tests/bench/evaluating.py $(BUILD)/bin "$(FETCHED)" "$(DATA)"
 	tests/venv.sh reference python tests/bench/packing.py $(BUILD)/bin
+	tests/venv.sh reference python tests/bench/tokens.py $(BUILD)/bin "$(FETCHED)/gpt2"

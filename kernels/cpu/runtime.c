@@ -68,6 +68,11 @@ void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t coun
     if (reals != floats) memcpy(reals, floats, (size_t)count * sizeof *floats);
 }
 
+void cpu_begin_routine(Device *device, uint64_t name) {}
+void cpu_nothing(Device *device) {}
+const char *cpu_end_tuning(Device *device) { return ""; }
+bool cpu_adopt_tuning(Device *device, const char *choices) { return !*choices; }
+
 bool cpu_name_team(Device *device, Team *team, Error *err) { return true; }
 
 bool cpu_join(Device *device, const Team *team, Error *err) { return (((CpuDevice *)device)->mpi = mpi_load(err)); }

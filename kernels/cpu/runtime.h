@@ -29,6 +29,12 @@ bool cpu_wait(Device *device, Error *err);
 void cpu_zero(Device *device, void *memory, size_t bytes);
 void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t count);
 
+/* It has nothing to gain from a recording, and nothing to choose by timing. */
+void cpu_begin_routine(Device *device, uint64_t name);
+void cpu_nothing(Device *device);
+const char *cpu_end_tuning(Device *device);
+bool cpu_adopt_tuning(Device *device, const char *choices);
+
 /* The team is all of MPI's ranks; the caller starts and finishes MPI. An exchange is over when it returns. */
 bool cpu_name_team(Device *device, Team *team, Error *err);
 bool cpu_join(Device *device, const Team *team, Error *err);

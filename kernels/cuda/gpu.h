@@ -84,6 +84,10 @@ void gpu_swiglu(Device *, const Swiglu *);
 void gpu_swiglu_backward(Device *, const Swiglu *, const SwigluGrad *);
 void gpu_drop(Device *, const Drop *);
 void gpu_rope(Device *, const Rope *);
+void gpu_qk_norm(Device *, const QkNorm *);
+void gpu_qk_norm_backward(Device *, const QkNorm *, void *d_qkv);
+void gpu_shortcut(Device *, const Shortcut *);
+void gpu_shortcut_backward(Device *, const Shortcut *, const ShortcutGrad *);
 void gpu_attention(Device *, const Attention *);
 void gpu_attention_backward(Device *, const Attention *, const AttentionGrad *);
 void gpu_attention_cached(Device *, const Attention *, const KeyValueCache *);
@@ -91,6 +95,7 @@ void gpu_head_loss(Device *, const Head *, const HeadLoss *);
 void gpu_head_logits(Device *, const Head *, float *logits);
 void gpu_sum_squares(Device *, double *sum, const float *values, int64_t count);
 void gpu_adamw(Device *, const AdamW *);
+void gpu_muon(Device *, const Muon *);
 
 /* What each file needs of the workspace. No operation keeps anything there for the next. */
 int64_t embed_workspace(const Extent *);
@@ -99,3 +104,4 @@ int64_t linear_workspace(const Extent *);
 int64_t attention_workspace(const Extent *);
 int64_t head_workspace(const Device *, const Extent *);
 int64_t adamw_workspace();
+int64_t muon_workspace(const Extent *);

@@ -17,9 +17,19 @@ int64_t chunk_tokens(int64_t padded_vocab, size_t logit_size) {
     return tokens;
 }
 
+INLINE float capped(float logit, float cap) {
+    return cap != 0 ? cap - 2 * cap / (fast_exp(2 * logit / cap) + 1) : logit;
+}
+
+__global__ void cap_logits(float *logits, int64_t count, float cap) {
+    const int64_t at = thread_item();
+    if (at < count) logits[at] = capped(logits[at], cap);
+}
+
 /* A block takes a token. `loss` starts at the chunk's first. */
 template <typename P>
-__global__ void __launch_bounds__(MOST_THREADS) cross_entropy(void *logits, int vocab, int padded, HeadLoss loss) {
+__global__ void __launch_bounds__(MOST_THREADS)
+    cross_entropy(void *logits, int vocab, int padded, float cap, HeadLoss loss) {
     const int64_t token = blockIdx.x, row = token * padded;
     const int begin = threadIdx.x * P::SIZE, stride = blockDim.x * P::SIZE;
     const float weight = loss.weights[token];
@@ -31,12 +41,13 @@ __global__ void __launch_bounds__(MOST_THREADS) cross_entropy(void *logits, int 
     }
 
     const int target = loss.targets[token];
-    const float target_logit = Pack<typename P::Real, 1>::load(logits, row + target)[0];
+    const float target_logit = capped(Pack<typename P::Real, 1>::load(logits, row + target)[0], cap);
     float peak = -FLT_MAX, sum = 0;
     for (int id = begin; id < vocab; id += stride) {
         P x = P::load(logits, row + id);
         const float before = peak;
-        unrolled_for (int i = 0; i < P::SIZE; i++) peak = fmaxf(peak, x[i] = id + i < vocab ? x[i] : -INFINITY);
+        unrolled_for (int i = 0; i < P::SIZE; i++)
+            peak = fmaxf(peak, x[i] = id + i < vocab ? capped(x[i], cap) : -INFINITY);
         sum *= fast_exp(before - peak);
         unrolled_for (int i = 0; i < P::SIZE; i++) sum += fast_exp(x[i] - peak);
     }
@@ -45,11 +56,15 @@ __global__ void __launch_bounds__(MOST_THREADS) cross_entropy(void *logits, int 
     if (threadIdx.x == 0) loss.losses[token] = top - target_logit + logf(total);
     if (threadIdx.x == 0 && loss.hits) loss.hits[token] = target_logit == top;
 
-    const float factor = weight / total;
+    const float factor = weight / total, bend = cap != 0 ? 1 / (cap * cap) : 0;
     for (int id = begin; loss.d_in && id < padded; id += stride) {
         P x = P::load(logits, row + id);
-        unrolled_for (int i = 0; i < P::SIZE; i++)
-            x[i] = id + i < vocab ? factor * fast_exp(x[i] - top) - (id + i == target ? weight : 0) : 0;
+        unrolled_for (int i = 0; i < P::SIZE; i++) {
+            const float logit = capped(x[i], cap);
+            x[i] = id + i < vocab
+                       ? (factor * fast_exp(logit - top) - (id + i == target ? weight : 0)) * (1 - bend * logit * logit)
+                       : 0;
+        }
         x.store(logits, row + id);
     }
 }
@@ -67,7 +82,7 @@ template <typename Logit> void score_chunks(Gpu *gpu, const Head &op, const Head
                                all.d_weight,        all.hits ? all.hits + first : nullptr};
         matmul(gpu, "head", forward_product(logits, in, op.weight, layer, loss.d_in ? REALS : FLOATS));
         launch<cross_entropy<Pack<Logit, WIDE>>>(gpu, "cross-entropy", {layer.tokens, threads, sizeof(float[WARP])},
-                                                 logits, (int)op.vocab, (int)padded, loss);
+                                                 logits, (int)op.vocab, (int)padded, op.cap, loss);
         if (!loss.d_in) continue;
         matmul(gpu, "head: d_in", input_gradient_product(loss.d_in, logits, op.weight, layer));
         matmul(gpu, "head: d_weight", weight_gradient_product(loss.d_weight, logits, in, layer));
@@ -84,6 +99,9 @@ void gpu_head_loss(Device *device, const Head *op, const HeadLoss *loss) {
 void gpu_head_logits(Device *device, const Head *op, float *logits) {
     matmul(gpu_of(device), "head",
            forward_product(logits, op->in, op->weight, {op->tokens, op->width, op->vocab}, FLOATS));
+    if (op->cap != 0)
+        launch<cap_logits>(gpu_of(device), "soft cap", thread_each(op->tokens * op->vocab), logits,
+                           op->tokens * op->vocab, op->cap);
 }
 
 int64_t head_workspace(const Device *device, const Extent *extent) {

@@ -8,14 +8,16 @@ namespace {
 /* The tanh form: GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
 constexpr float GELU_LINEAR = 1.59576912F, GELU_CUBIC = GELU_LINEAR * 0.044715F;
 
-/* GELU(x) / x */
-INLINE float gelu_gate(float x, Activation form) {
+/* activation(x) / x */
+INLINE float gate_of(float x, Activation form) {
+    if (form == ACTIVATION_RELU_SQUARED) return (x < 0 ? 0 : x);
     return form == ACTIVATION_GELU ? (1 + erff(x * (float)M_SQRT1_2)) / 2
                                    : 1 / (1 + fast_exp(-x * (GELU_LINEAR + GELU_CUBIC * x * x)));
 }
 
-INLINE float gelu_slope(float x, Activation form) {
-    const float gate = gelu_gate(x, form);
+INLINE float slope_of(float x, Activation form) {
+    const float gate = gate_of(x, form);
+    if (form == ACTIVATION_RELU_SQUARED) return 2 * gate;
     if (form == ACTIVATION_GELU) return gate + x * fast_exp(x * x / -2) * (GELU_LINEAR / 4);
     return gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
 }
@@ -28,18 +30,17 @@ template <typename P> __global__ void add_bias_and_activate(Linear op) {
     if (op.bias) x += P::load(op.bias, at % op.outputs);
     if (op.activation != ACTIVATION_NONE) {
         if (op.before) x.store(op.before, at);
-        unrolled_for (int i = 0; i < P::SIZE; i++) x[i] *= gelu_gate(x[i], op.activation);
+        unrolled_for (int i = 0; i < P::SIZE; i++) x[i] *= gate_of(x[i], op.activation);
     }
     x.store(op.out, at);
 }
 
-template <typename P>
-__global__ void apply_gelu_slope(void *gradient, const void *before, int64_t count, Activation form) {
+template <typename P> __global__ void apply_slope(void *gradient, const void *before, int64_t count, Activation form) {
     const int64_t at = thread_item() * P::SIZE;
     if (at >= count) return;
     const P x = P::load(before, at);
     P d = P::load(gradient, at);
-    unrolled_for (int i = 0; i < P::SIZE; i++) d[i] *= gelu_slope(x[i], form);
+    unrolled_for (int i = 0; i < P::SIZE; i++) d[i] *= slope_of(x[i], form);
     d.store(gradient, at);
 }
 
@@ -60,14 +61,15 @@ void gpu_linear(Device *device, const Linear *op) {
     Gpu *gpu = gpu_of(device);
     const Product product = forward_product(op->out, op->in, op->weight, {op->tokens, op->inputs, op->outputs});
     const bool activates = op->activation != ACTIVATION_NONE, plain = !activates && !op->bias;
-    if (!plain && op->activation != ACTIVATION_GELU &&
+    if (!plain && op->activation <= ACTIVATION_GELU_TANH &&
         matmul_fused(gpu, "linear", product, {op->bias, activates ? GELU : NO_GELU, activates ? op->before : nullptr}))
         return;
     matmul(gpu, "linear", product);
     if (plain) return;
     with_packs(gpu, op->outputs, [&](auto pack) {
         using P = decltype(pack);
-        launch<add_bias_and_activate<P>>(gpu, "bias and GELU", thread_each(op->tokens * op->outputs / P::SIZE), *op);
+        launch<add_bias_and_activate<P>>(gpu, "bias and activation", thread_each(op->tokens * op->outputs / P::SIZE),
+                                         *op);
     });
 }
 
@@ -91,8 +93,8 @@ void gpu_linear_backward(Device *device, const Linear *op, const LinearGrad *gra
     with_packs(gpu, op->inputs, [&](auto pack) {
         using P = decltype(pack);
         const int64_t count = op->tokens * op->inputs;
-        launch<apply_gelu_slope<P>>(gpu, "GELU's slope", thread_each(count / P::SIZE), grad->d_in, grad->source->before,
-                                    count, grad->source->activation);
+        launch<apply_slope<P>>(gpu, "activation's slope", thread_each(count / P::SIZE), grad->d_in,
+                               grad->source->before, count, grad->source->activation);
     });
 }
 

@@ -19,7 +19,8 @@ namespace {
 
 size_t workspace_bytes(const Device *device, const Extent *extent) {
     return std::max({embed_workspace(extent), norm_workspace(extent), linear_workspace(extent),
-                     attention_workspace(extent), head_workspace(device, extent), adamw_workspace()});
+                     attention_workspace(extent), head_workspace(device, extent), adamw_workspace(),
+                     muon_workspace(extent)});
 }
 
 void close_gpu(Device *device) {
@@ -52,6 +53,10 @@ const DeviceOps OPS = {close_gpu,
                        gpu_swiglu_backward,
                        gpu_drop,
                        gpu_rope,
+                       gpu_qk_norm,
+                       gpu_qk_norm_backward,
+                       gpu_shortcut,
+                       gpu_shortcut_backward,
                        gpu_attention,
                        gpu_attention_backward,
                        gpu_attention_cached,
@@ -59,6 +64,12 @@ const DeviceOps OPS = {close_gpu,
                        gpu_head_logits,
                        gpu_sum_squares,
                        gpu_adamw,
+                       gpu_muon,
+                       [](Device *, uint64_t) {},
+                       [](Device *) {},
+                       [](Device *) {},
+                       [](Device *) { return ""; },
+                       [](Device *, const char *choices) { return !*choices; },
                        gpu_name_team,
                        gpu_join,
                        gpu_exchange,

@@ -32,6 +32,7 @@ bool model_config_check(const ModelConfig *config, Error *err) {
     }
     if (!(config->norm_epsilon > 0 && config->norm_epsilon < 1))
         return fail(err, "norm-epsilon must be between 0 and 1");
+    if (config->soft_cap != 0 && config->soft_cap < 1) return fail(err, "--soft-cap must be 0, or at least 1");
     if (config->width % config->heads)
         return fail(err, "--width %lld is not a multiple of --heads %lld", (long long)config->width,
                     (long long)config->heads);

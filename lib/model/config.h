@@ -8,7 +8,7 @@ enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 16, MAX_MLP_WIDTH = 1 << 19, MAX_CONT
 
 typedef enum { NORM_LAYER, NORM_RMS } NormKind;
 typedef enum { POSITIONS_LEARNED, POSITIONS_ROPE } PositionKind;
-typedef enum { MLP_GELU_TANH, MLP_GELU, MLP_SWIGLU } MlpKind;
+typedef enum { MLP_GELU_TANH, MLP_GELU, MLP_SWIGLU, MLP_RELU_SQUARED } MlpKind;
 
 /* Zero is GPT-2's choice for each field after norm_epsilon. */
 typedef struct {
@@ -18,6 +18,8 @@ typedef struct {
     PositionKind positions;
     MlpKind activation;
     bool no_bias, untied_head, no_projection, scale_by_layer;
+    bool qk_norm, embedding_norm, value_residual, embedding_shortcut;
+    double soft_cap;
 } ModelConfig;
 
 /* The fields that users choose, as rows of an option table. `in` leads from a Struct to its ModelConfig. */
@@ -35,11 +37,17 @@ typedef struct {
                  .min = 1, .max = MAX_CONTEXT), \
     MODEL_OPTION(__VA_ARGS__, CHOICE, norm, "norm", "layer|rms", "LayerNorm or RMSNorm (layer)"), \
     MODEL_OPTION(__VA_ARGS__, CHOICE, positions, "positions", "learned|rope", "a table, or rotary (learned)"), \
-    MODEL_OPTION(__VA_ARGS__, CHOICE, activation, "activation", "gelu-tanh|gelu|swiglu", "the MLP's (gelu-tanh)"), \
+    MODEL_OPTION(__VA_ARGS__, CHOICE, activation, "activation", "gelu-tanh|gelu|swiglu|relu2", "the MLP's (gelu-tanh)"), \
     MODEL_OPTION(__VA_ARGS__, FLAG, no_bias, "no-bias", NULL, "linear layers have no biases"), \
     MODEL_OPTION(__VA_ARGS__, FLAG, untied_head, "untied-head", NULL, "the output layer has weights of its own"), \
     MODEL_OPTION(__VA_ARGS__, FLAG, no_projection, "no-projection", NULL, "attention has no output projection"), \
-    MODEL_OPTION(__VA_ARGS__, FLAG, scale_by_layer, "scale-by-layer", NULL, "attention's scores are divided by layer + 1")
+    MODEL_OPTION(__VA_ARGS__, FLAG, scale_by_layer, "scale-by-layer", NULL, "attention's scores are divided by layer + 1"), \
+    MODEL_OPTION(__VA_ARGS__, FLAG, qk_norm, "qk-norm", NULL, "each query and key is divided by its root mean square"), \
+    MODEL_OPTION(__VA_ARGS__, FLAG, embedding_norm, "embedding-norm", NULL, "a norm follows the embedding"), \
+    MODEL_OPTION(__VA_ARGS__, FLAG, value_residual, "value-residual", NULL, "each block adds the first one's values"), \
+    MODEL_OPTION(__VA_ARGS__, FLAG, embedding_shortcut, "embedding-shortcut", NULL, "each block adds the embedding"), \
+    MODEL_OPTION(__VA_ARGS__, REAL, soft_cap, "soft-cap", "X", "logits become X tanh(logit / X); 0 is none (0)", \
+                 .max = 1e4)
 // clang-format on
 
 /* GPT-2's choices for what is not named here. */

@@ -10,6 +10,7 @@ typedef struct {
     DeviceKind kind;
     Precision precision;
     int64_t threads;
+    bool no_graphs;
     int index; /* of the GPU; no option */
 } DeviceOptions;
 

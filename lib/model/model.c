@@ -37,6 +37,7 @@ static BlockMemory lay_out_block(const Model *model, Arena *arena) {
     block.attention_in = reals_per_token(model, arena, config->width);
     block.qkv = reals_per_token(model, arena, 3 * config->width);
     block.log_sums = words_per_token(model, arena, config->heads);
+    block.qk_scales = config->qk_norm ? words_per_token(model, arena, 2 * config->heads) : NULL;
     block.attended = reals_per_token(model, arena, config->width);
     block.mlp_stream = trains ? reals_per_token(model, arena, config->width) : block.attention_stream;
     block.mlp_stats = words_per_token(model, arena, 2);
@@ -59,6 +60,18 @@ static void lay_out_weights(Model *model, Arena *arena) {
         model->turns = arena_take(arena, FOR_WEIGHTS, config->context * (config->width / config->heads), sizeof(float));
 }
 
+static void lay_out_extras(Model *model, Arena *arena) {
+    const ModelConfig *config = &model->config;
+    const bool trains = model->use.role == MODEL_TRAINS;
+    if (config->embedding_norm)
+        model->embedded = reals_per_token(model, arena, config->width),
+        model->embedded_stats = words_per_token(model, arena, 2);
+    if (config->embedding_shortcut) model->first_stream = reals_per_token(model, arena, config->width);
+    if (config->embedding_shortcut && trains) model->d_first_stream = reals_per_token(model, arena, config->width);
+    if (config->value_residual) model->first_values = reals_per_token(model, arena, config->width);
+    if (config->value_residual && trains) model->d_first_values = reals_per_token(model, arena, config->width);
+}
+
 void model_lay_out(void *context, Arena *arena) {
     Model *model = context;
     const ModelConfig *config = &model->config;
@@ -77,6 +90,7 @@ void model_lay_out(void *context, Arena *arena) {
         if (model->use.cache)
             block->cache = arena_take(arena, FOR_ACTIVATIONS, 2 * model->use.cache * config->width, device->real_size);
     }
+    lay_out_extras(model, arena);
     model->branch = reals_per_token(model, arena, config->width);
     model->final_stream = reals_per_token(model, arena, config->width);
     model->final_stats = words_per_token(model, arena, 2);
@@ -102,7 +116,8 @@ void model_lay_out(void *context, Arena *arena) {
                      config->heads,
                      model_expanded_width(config),
                      config->vocab,
-                     trains};
+                     trains,
+                     model->use.muon};
     model->workspace_bytes = (size_t)max64(FILLING_BYTES, (int64_t)device->ops->workspace_bytes(device, &extent));
     model->workspace = arena_take(arena, FOR_WORKSPACE, 1, model->workspace_bytes);
 }

@@ -31,6 +31,7 @@ typedef struct {
     const GradientPlan *plan;   /* NULL: the gradients are a flat array */
     int64_t cache;              /* slots, for packed passes */
     int64_t logit_rows;         /* that one of those gives */
+    bool muon;                  /* its workspace serves that too */
 } ModelUse;
 
 typedef enum {
@@ -53,7 +54,7 @@ typedef struct {
 typedef struct {
     void *attention_stream, *attention_in, *qkv, *attended;
     void *mlp_stream, *mlp_in, *expanded, *activated;
-    float *attention_stats, *log_sums, *mlp_stats;
+    float *attention_stats, *log_sums, *mlp_stats, *qk_scales;
     void *cache;
 } BlockMemory;
 
@@ -73,8 +74,11 @@ typedef struct Model {
     int32_t *ids, *targets, *positions, *slots, *picks;
     Strand *strands;
     float *target_weights, *losses, *hits, *logits;
-    float *turns; /* RoPE's table */
-    void *branch; /* a branch's output, until the next norm adds it to the stream */
+    float *turns;   /* RoPE's table */
+    void *branch;   /* a branch's output, until the next norm adds it to the stream */
+    void *embedded; /* before its norm */
+    float *embedded_stats;
+    void *first_stream, *first_values, *d_first_stream, *d_first_values; /* for the shortcuts */
     void *final_stream, *final_out;
     float *final_stats;
     void *d_stream, *d_branch, *d_wide, *d_gated;

@@ -23,10 +23,13 @@ static const struct {
 } KINDS[PARAM_KINDS] = {
     [TOKEN_TABLE] = {"tokens.weight", VOCAB, WIDTH, NORMAL},
     [POSITION_TABLE] = {"positions.weight", CONTEXT, WIDTH, NORMAL},
+    [EMBEDDING_NORM_WEIGHT] = {"embedding.norm.weight", WIDTH, NONE, ONES},
+    [EMBEDDING_NORM_BIAS] = {"embedding.norm.bias", WIDTH, NONE, ZEROS},
     [ATTENTION_NORM_WEIGHT] = {"attention.norm.weight", WIDTH, NONE, ONES},
     [ATTENTION_NORM_BIAS] = {"attention.norm.bias", WIDTH, NONE, ZEROS},
     [QKV_WEIGHT] = {"attention.qkv.weight", QKV_WIDTH, WIDTH, NORMAL},
     [QKV_BIAS] = {"attention.qkv.bias", QKV_WIDTH, NONE, ZEROS},
+    [VALUE_GAIN] = {"attention.value_gain", WIDTH, NONE, ONES},
     [PROJECT_WEIGHT] = {"attention.project.weight", WIDTH, WIDTH, RESIDUAL},
     [PROJECT_BIAS] = {"attention.project.bias", WIDTH, NONE, ZEROS},
     [MLP_NORM_WEIGHT] = {"mlp.norm.weight", WIDTH, NONE, ONES},
@@ -35,6 +38,7 @@ static const struct {
     [EXPAND_BIAS] = {"mlp.expand.bias", EXPANDED, NONE, ZEROS},
     [CONTRACT_WEIGHT] = {"mlp.contract.weight", WIDTH, MLP_WIDTH, RESIDUAL},
     [CONTRACT_BIAS] = {"mlp.contract.bias", WIDTH, NONE, ZEROS},
+    [SHORTCUT_GAIN] = {"shortcut_gain", WIDTH, NONE, ZEROS},
     [FINAL_NORM_WEIGHT] = {"norm.weight", WIDTH, NONE, ONES},
     [FINAL_NORM_BIAS] = {"norm.bias", WIDTH, NONE, ZEROS},
     [HEAD_WEIGHT] = {"head.weight", VOCAB, WIDTH, NORMAL},
@@ -45,6 +49,10 @@ enum { BLOCK_BEGIN = ATTENTION_NORM_WEIGHT, BLOCK_END = FINAL_NORM_WEIGHT };
 static bool has_kind(const ModelConfig *config, ParamKind kind) {
     switch (kind) {
     case POSITION_TABLE: return config->positions == POSITIONS_LEARNED;
+    case EMBEDDING_NORM_WEIGHT: return config->embedding_norm;
+    case EMBEDDING_NORM_BIAS: return config->embedding_norm && config->norm == NORM_LAYER;
+    case VALUE_GAIN: return config->value_residual;
+    case SHORTCUT_GAIN: return config->embedding_shortcut;
     case ATTENTION_NORM_BIAS:
     case MLP_NORM_BIAS:
     case FINAL_NORM_BIAS: return config->norm == NORM_LAYER;
@@ -114,7 +122,9 @@ void param_initial_values(const Param *param, const ModelConfig *config, const I
         [INIT_MYLLM] = {sqrt(2 / (5 * width)), 1 / (layers * sqrt(width))},
         [INIT_PLAIN] = {0.02, 0.02},
     };
-    const Init init = KINDS[param->kind].init;
+    const Init init = rules->zero && (KINDS[param->kind].init == RESIDUAL || param->kind == HEAD_WEIGHT)
+                          ? ZEROS
+                          : KINDS[param->kind].init;
     if (init == ZEROS || init == ONES) {
         for (int64_t i = 0; i < param->count; i++) values[i] = init == ONES ? 1.0F : 0;
         return;

@@ -9,10 +9,13 @@
 typedef enum {
     TOKEN_TABLE,
     POSITION_TABLE,
+    EMBEDDING_NORM_WEIGHT,
+    EMBEDDING_NORM_BIAS,
     ATTENTION_NORM_WEIGHT,
     ATTENTION_NORM_BIAS,
     QKV_WEIGHT,
     QKV_BIAS,
+    VALUE_GAIN,
     PROJECT_WEIGHT,
     PROJECT_BIAS,
     MLP_NORM_WEIGHT,
@@ -21,6 +24,7 @@ typedef enum {
     EXPAND_BIAS,
     CONTRACT_WEIGHT,
     CONTRACT_BIAS,
+    SHORTCUT_GAIN,
     FINAL_NORM_WEIGHT,
     FINAL_NORM_BIAS,
     HEAD_WEIGHT, /* without it, the output layer uses TOKEN_TABLE */
@@ -60,6 +64,7 @@ typedef struct {
     int64_t seed;
     InitScheme scheme;
     bool mlp_by_depth; /* the MLP's second matrix is also divided by sqrt(layers) */
+    bool zero;         /* the matrices that add to the stream, and an untied head, start at zero */
 } InitRules;
 
 /* Initial values depend on the rules, the model's size and the tensor's name alone. */

@@ -18,12 +18,15 @@ typedef struct {
     Norm attention_norm;
     Linear qkv;
     Rope rope;
+    QkNorm qk_norm;
+    Shortcut values;
     Attention attention;
     Linear project;
     Norm mlp_norm;
     Linear expand;
     Swiglu swiglu;
     Linear contract;
+    Shortcut embedding;
 } Block;
 
 /* These two are NULL for a tensor that the model does not have. */
@@ -108,7 +111,7 @@ static const int32_t *positions_of(const Pass *pass) { return pass->packed ? pas
 
 static Embed embed_of(const Pass *pass) {
     const Model *model = pass->model;
-    return (Embed){model->blocks[0].attention_stream,
+    return (Embed){model->embedded ? model->embedded : model->blocks[0].attention_stream,
                    model->ids,
                    weight(model, TOKEN_TABLE, NO_LAYER),
                    weight(model, POSITION_TABLE, NO_LAYER),
@@ -116,6 +119,32 @@ static Embed embed_of(const Pass *pass) {
                    pass->length,
                    model->config.width,
                    positions_of(pass)};
+}
+
+static Norm embedding_norm_of(const Pass *pass) {
+    const Model *model = pass->model;
+    return norm_of(pass, EMBEDDING_NORM_WEIGHT, NO_LAYER, NULL, model->embedded, model->blocks[0].attention_stream,
+                   model->embedded_stats);
+}
+
+static void *values_in(const Model *model, void *qkv) {
+    return (char *)qkv + (size_t)(2 * model->config.width) * model->device->real_size;
+}
+
+/* Copies or adds, with no gain. Strides count widths. */
+static void carry(const Pass *pass, void *to, int64_t to_stride, const void *from, int64_t from_stride,
+                  bool overwrites) {
+    const int64_t width = pass->model->config.width;
+    Device *device = pass->model->device;
+    device->ops->shortcut(device, &(Shortcut){to, from, NULL, pass->rows * pass->length, width, to_stride * width,
+                                              from_stride * width, overwrites});
+}
+
+static void clear(const Pass *pass, void *stream) {
+    Device *device = pass->model->device;
+    if (stream)
+        device->ops->zero(device, stream,
+                          (size_t)(pass->rows * pass->length * pass->model->config.width) * device->real_size);
 }
 
 /* A block that runs `again` finds its stream already summed. */
@@ -126,6 +155,7 @@ static Block block_of(const Pass *pass, int64_t layer, bool again) {
     const void *before =
         layer && !again ? at[-1].mlp_stream : NULL; /* the first block's stream is the embedding itself */
     const int64_t heads = config->heads, head_size = config->width / heads;
+    const int64_t tokens = pass->rows * pass->length;
     const bool gated = config->activation == MLP_SWIGLU;
     const float scale = 1 / sqrtf((float)head_size) / (float)(config->scale_by_layer ? layer + 1 : 1);
     Block block = {
@@ -133,17 +163,24 @@ static Block block_of(const Pass *pass, int64_t layer, bool again) {
                                   at->attention_stats),
         .qkv = linear_of(pass, QKV_WEIGHT, layer, at->attention_in, at->qkv),
         .rope = {at->qkv, model->turns, pass->rows, pass->length, heads, head_size, positions_of(pass), false},
+        .qk_norm = {at->qkv, at->qk_scales, tokens, heads, head_size, (float)config->norm_epsilon},
+        .values = {values_in(model, at->qkv), model->first_values, weight(model, VALUE_GAIN, layer), tokens,
+                   config->width, 3 * config->width, config->width},
         .attention = {at->attended, at->log_sums, at->qkv, pass->rows, pass->length, heads, head_size, scale,
                       dropout_of(pass, DROP_ATTENTION, layer)},
         .project = linear_of(pass, PROJECT_WEIGHT, layer, at->attended, model->branch),
         .mlp_norm =
             norm_of(pass, MLP_NORM_WEIGHT, layer, at->attention_stream, at->mlp_stream, at->mlp_in, at->mlp_stats),
         .expand = linear_of(pass, EXPAND_WEIGHT, layer, at->mlp_in, gated ? at->expanded : at->activated),
-        .swiglu = {gated ? at->activated : NULL, at->expanded, pass->rows * pass->length, config->mlp_width},
+        .swiglu = {gated ? at->activated : NULL, at->expanded, tokens, config->mlp_width},
         .contract = linear_of(pass, CONTRACT_WEIGHT, layer, at->activated, model->branch),
+        .embedding = {model->branch, model->first_stream, weight(model, SHORTCUT_GAIN, layer), tokens, config->width,
+                      config->width, config->width},
     };
     if (!gated) {
-        block.expand.activation = config->activation == MLP_GELU ? ACTIVATION_GELU : ACTIVATION_GELU_TANH;
+        block.expand.activation = config->activation == MLP_RELU_SQUARED ? ACTIVATION_RELU_SQUARED
+                                  : config->activation == MLP_GELU       ? ACTIVATION_GELU
+                                                                         : ACTIVATION_GELU_TANH;
         block.expand.before = at->expanded;
     }
     return block;
@@ -157,7 +194,12 @@ static Norm final_norm_of(const Pass *pass) {
 }
 
 static Head head_of(const Model *model, const void *in, int64_t tokens) {
-    return (Head){in, weight(model, head_kind(model), NO_LAYER), tokens, model->config.width, model->config.vocab};
+    return (Head){in,
+                  weight(model, head_kind(model), NO_LAYER),
+                  tokens,
+                  model->config.width,
+                  model->config.vocab,
+                  (float)model->config.soft_cap};
 }
 
 /* Leaves the MLP's output in model->branch, unless it runs `again`: no backward pass reads that. */
@@ -175,6 +217,10 @@ static void forward_block(const Pass *pass, int64_t layer, bool again) {
     ops->norm(device, &block.attention_norm);
     ops->linear(device, &block.qkv);
     if (block.rope.turns) ops->rope(device, &block.rope);
+    if (block.qk_norm.scales)
+        ops->qk_norm(device, &block.qk_norm); /* turning changes no norm, so either may go first */
+    if (block.values.gain && !layer) carry(pass, model->first_values, 1, block.values.to, 3, true);
+    if (block.values.gain) ops->shortcut(device, &block.values);
     cache.entries ? ops->attention_cached(device, &block.attention, &cache) : ops->attention(device, &block.attention);
     if (block.project.out) ops->linear(device, &block.project);
     block.mlp_norm.branch =
@@ -187,6 +233,7 @@ static void forward_block(const Pass *pass, int64_t layer, bool again) {
     if (again) return;
     ops->linear(device, &block.contract);
     drop(pass, DROP_MLP_BRANCH, layer, model->branch, model->branch);
+    if (block.embedding.gain) ops->shortcut(device, &block.embedding);
 }
 
 /* From model->ids to model->final_out. */
@@ -194,10 +241,12 @@ static void forward(const Pass *pass) {
     Model *model = pass->model;
     Device *device = model->device;
     const Embed embed = embed_of(pass);
-    const Norm final_norm = final_norm_of(pass);
+    const Norm embedding_norm = embedding_norm_of(pass), final_norm = final_norm_of(pass);
     device->workspace = model->workspace;
     device->ops->embed(device, &embed);
-    drop(pass, DROP_EMBEDDING, 0, embed.out, embed.out);
+    if (model->embedded) device->ops->norm(device, &embedding_norm);
+    drop(pass, DROP_EMBEDDING, 0, embedding_norm.out, embedding_norm.out);
+    if (model->first_stream) carry(pass, model->first_stream, 1, embedding_norm.out, 1, true);
     for (int64_t layer = 0; layer < model->config.layers; layer++) forward_block(pass, layer, false);
     device->ops->norm(device, &final_norm);
 }
@@ -209,6 +258,10 @@ static void backward_block(const Pass *pass, int64_t layer) {
     Block block = block_of(pass, layer, false);
     void *d_narrow = model->branch, *d_wide = model->d_wide, *d_activated = block.swiglu.out ? model->d_gated : d_wide;
 
+    if (block.embedding.gain)
+        device->ops->shortcut_backward(
+            device, &block.embedding,
+            &(ShortcutGrad){model->d_first_stream, gradient(model, SHORTCUT_GAIN, layer), model->d_stream});
     void *d_branch = drop(pass, DROP_MLP_BRANCH, layer, model->d_branch, model->d_stream);
     linear_backward(
         model, &block.contract, CONTRACT_WEIGHT, layer,
@@ -224,6 +277,12 @@ static void backward_block(const Pass *pass, int64_t layer) {
                         (LinearGrad){.d_out = d_branch, .d_in = d_narrow});
     device->ops->attention_backward(device, &block.attention,
                                     &(AttentionGrad){d_wide, block.project.out ? d_narrow : d_branch});
+    if (block.values.gain)
+        device->ops->shortcut_backward(
+            device, &block.values,
+            &(ShortcutGrad){model->d_first_values, gradient(model, VALUE_GAIN, layer), values_in(model, d_wide)});
+    if (block.values.gain && !layer) carry(pass, values_in(model, d_wide), 3, model->d_first_values, 1, false);
+    if (block.qk_norm.scales) device->ops->qk_norm_backward(device, &block.qk_norm, d_wide);
     block.rope.qkv = d_wide, block.rope.back = true;
     if (block.rope.turns) device->ops->rope(device, &block.rope);
     linear_backward(model, &block.qkv, QKV_WEIGHT, layer, (LinearGrad){.d_out = d_wide, .d_in = d_narrow});
@@ -235,10 +294,9 @@ static void backward(const Pass *pass) {
     const Model *model = pass->model;
     Device *device = model->device;
     const Embed embed = embed_of(pass);
-    const Norm final_norm = final_norm_of(pass);
+    const Norm embedding_norm = embedding_norm_of(pass), final_norm = final_norm_of(pass);
     const int64_t last = model->config.layers - 1;
-    device->ops->zero(device, model->d_stream,
-                      (size_t)(pass->rows * pass->length * model->config.width) * device->real_size);
+    clear(pass, model->d_stream), clear(pass, model->d_first_stream), clear(pass, model->d_first_values);
     norm_backward(model, &final_norm, FINAL_NORM_WEIGHT, NO_LAYER, model->branch);
     bucket_done(model, last + 1);
     for (int64_t layer = last; layer >= 0; layer--) {
@@ -246,7 +304,13 @@ static void backward(const Pass *pass) {
         backward_block(pass, layer);
         bucket_done(model, layer);
     }
+    if (model->first_stream) carry(pass, model->d_stream, 1, model->d_first_stream, 1, false);
     drop(pass, DROP_EMBEDDING, 0, model->d_stream, model->d_stream);
+    if (model->embedded) {
+        carry(pass, model->branch, 1, model->d_stream, 1, true);
+        clear(pass, model->d_stream);
+        norm_backward(model, &embedding_norm, EMBEDDING_NORM_WEIGHT, NO_LAYER, model->branch);
+    }
     EmbedGrad grad = {gradient(model, TOKEN_TABLE, NO_LAYER), gradient(model, POSITION_TABLE, NO_LAYER),
                       model->d_stream};
     device->ops->embed_backward(device, &embed, &grad);

@@ -4,7 +4,10 @@
 #include "base/checksum.h"
 #include "base/memory.h"
 
+#include <math.h>
 #include <stdlib.h>
+
+#define MOMENTUM_RISE 0.1
 
 const char *const OPTIMIZER_STATES[OPTIMIZER_ARRAYS] = {NULL, "adamw.m", "adamw.v"};
 
@@ -13,7 +16,8 @@ bool optimizer_new(Optimizer *optimizer, const TrainOptions *options, Model *mod
     const Partition *partition = &optimizer->zero.partition;
     return zero_new(&optimizer->zero, model, ranks, (int)options->zero, err) &&
            (optimizer->found_squares = memory_new((size_t)partition->piece_count, sizeof(double), err)) &&
-           (optimizer->spans = memory_new((size_t)partition->part_count, sizeof(AdamSpan), err));
+           (optimizer->spans = memory_new((size_t)partition->part_count, sizeof(AdamSpan), err)) &&
+           (optimizer->matrices = memory_new(3 * (size_t)partition->part_count, sizeof(MuonMatrix), err));
 }
 
 /* Every rank makes room for the largest share, so that one plan holds for all. */
@@ -115,12 +119,20 @@ double optimizer_own_squares(const Optimizer *optimizer) {
     return sum;
 }
 
-static int64_t list_spans(Optimizer *optimizer) {
+static Group group_of(const Param *param) {
+    return param->rank < 2              ? GROUP_VECTORS
+           : param->layer != NO_LAYER   ? GROUP_MATRICES
+           : param->kind == HEAD_WEIGHT ? GROUP_HEAD
+                                        : GROUP_EMBEDDING;
+}
+
+/* Of the groups in a set, with a bit for each. */
+static int64_t list_spans(Optimizer *optimizer, int groups) {
     const TrainOptions *options = optimizer->options;
     const Zero *zero = &optimizer->zero;
     int64_t count = 0;
     for (const Part *part = zero->partition.parts; part < zero->partition.parts + zero->partition.part_count; part++) {
-        if (!zero_owns(zero, part->piece)) continue;
+        if (!zero_owns(zero, part->piece) || !(groups >> group_of(part->param) & 1)) continue;
         optimizer->spans[count++] = (AdamSpan){
             .weights = values_of(optimizer, WEIGHTS_ARRAY, part),
             .gradients = zero_gradients(zero, part->piece) + part->within,
@@ -134,15 +146,15 @@ static int64_t list_spans(Optimizer *optimizer) {
     return count;
 }
 
-void optimizer_update(Optimizer *optimizer, const Update *update) {
+static void update_by_adamw(Optimizer *optimizer, const Update *update, int groups, double lr) {
     const TrainOptions *options = optimizer->options;
     Device *device = optimizer->zero.model->device;
     const AdamW op = {
         .grad_squares = optimizer->squares,
         .spans = optimizer->spans,
-        .span_count = list_spans(optimizer),
+        .span_count = list_spans(optimizer, groups),
         .update = update->number,
-        .lr = update->lr,
+        .lr = lr,
         .beta1 = options->beta1,
         .beta2 = options->beta2,
         .epsilon = options->epsilon,
@@ -150,8 +162,66 @@ void optimizer_update(Optimizer *optimizer, const Update *update) {
         .clip_value = options->clip_value,
         .loss_scale = update->loss_scale,
     };
-    device->ops->upload(device, optimizer->squares, &update->grad_squares, sizeof update->grad_squares);
     device->ops->adamw(device, &op);
+}
+
+/* Q, K and V are three matrices, and SwiGLU's halves two. */
+static int64_t list_matrices(Optimizer *optimizer) {
+    const Zero *zero = &optimizer->zero;
+    int64_t count = 0;
+    for (const Part *part = zero->partition.parts; part < zero->partition.parts + zero->partition.part_count; part++) {
+        const Param *param = part->param;
+        if (!zero_owns(zero, part->piece) || group_of(param) != GROUP_MATRICES) continue;
+        const int64_t rows = param->kind == QKV_WEIGHT      ? param->shape[1]
+                             : param->kind == EXPAND_WEIGHT ? zero->model->config.mlp_width
+                                                            : param->shape[0];
+        for (int64_t at = 0; at < param->count; at += rows * param->shape[1]) {
+            optimizer->matrices[count++] = (MuonMatrix){
+                values_of(optimizer, WEIGHTS_ARRAY, part) + at,
+                zero_gradients(zero, part->piece) + part->within + at,
+                values_of(optimizer, FIRST_MOMENT, part) + at,
+                (char *)zero_weights(zero, part->piece) + (size_t)(part->within + at) * zero->model->device->real_size,
+                rows,
+                param->shape[1]};
+        }
+    }
+    return count;
+}
+
+static void update_by_muon(Optimizer *optimizer, const Update *update, double lr) {
+    const TrainOptions *options = optimizer->options;
+    Device *device = optimizer->zero.model->device;
+    const double unscale = 1 / fmax(1, update->loss_scale), norm = sqrt(update->grad_squares) * unscale;
+    const double to_rise =
+        update->step < options->momentum_warmup ? 1 - (double)update->step / (double)options->momentum_warmup : 0;
+    const Muon op = {
+        .matrices = optimizer->matrices,
+        .count = list_matrices(optimizer),
+        .lr = lr,
+        .momentum = fmax(0, options->momentum - MOMENTUM_RISE * to_rise),
+        .weight_decay = options->weight_decay,
+        .gradient_scale = unscale * (options->clip > 0 ? fmin(1, options->clip / (norm + 1e-6)) : 1),
+        .clip_value = options->clip_value,
+    };
+    device->ops->muon(device, &op);
+}
+
+/* Groups of one rate share a call. */
+void optimizer_update(Optimizer *optimizer, const Update *update) {
+    const double *scales = optimizer->options->lr_scales;
+    Device *device = optimizer->zero.model->device;
+    device->ops->upload(device, optimizer->squares, &update->grad_squares, sizeof update->grad_squares);
+    device->ops->begin_routine(device, UPDATE_ROUTINE);
+    int done = 0;
+    if (optimizer->options->optimizer == OPTIMIZER_MUON)
+        update_by_muon(optimizer, update, update->lr * scales[GROUP_MATRICES]), done = 1 << GROUP_MATRICES;
+    for (Group group = 0; group < GROUP_COUNT; group++) {
+        int alike = 0;
+        for (Group other = 0; other < GROUP_COUNT; other++) alike |= (scales[other] == scales[group]) << other;
+        if (alike & ~done) update_by_adamw(optimizer, update, alike & ~done, update->lr * scales[group]);
+        done |= alike;
+    }
+    device->ops->end_routine(device);
     zero_share_weights(&optimizer->zero);
 }
 
@@ -159,4 +229,5 @@ void optimizer_free(Optimizer *optimizer) {
     zero_free(&optimizer->zero);
     free(optimizer->found_squares);
     free(optimizer->spans);
+    free(optimizer->matrices);
 }

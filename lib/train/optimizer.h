@@ -5,7 +5,8 @@
 #include "train/options.h"
 
 enum { WEIGHTS_ARRAY, FIRST_MOMENT, SECOND_MOMENT, OPTIMIZER_ARRAYS };
-extern const char *const OPTIMIZER_STATES[OPTIMIZER_ARRAYS]; /* their names in a checkpoint */
+extern const char
+    *const OPTIMIZER_STATES[OPTIMIZER_ARRAYS]; /* their names in a checkpoint. Muon's momentum is the first moment */
 
 typedef struct {
     const TrainOptions *options;
@@ -14,6 +15,7 @@ typedef struct {
     double *squares;                 /* on the device, one for each piece */
     double *found_squares;
     AdamSpan *spans;
+    MuonMatrix *matrices;
 } Optimizer;
 
 /* It comes before the model is laid out, and must not move. Free it either way. */
@@ -31,9 +33,11 @@ void optimizer_measure(Optimizer *optimizer);
 double optimizer_own_squares(const Optimizer *optimizer);
 
 typedef struct {
-    int64_t number; /* from 1 */
+    int64_t number, step; /* the first counts from 1, and leaves out skipped steps */
     double lr, loss_scale, grad_squares;
 } Update;
+
+enum { UPDATE_ROUTINE }; /* its name for the device */
 
 /* Every rank then has the new weights, and no gradients. */
 void optimizer_update(Optimizer *optimizer, const Update *update);

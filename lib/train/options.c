@@ -26,6 +26,8 @@ const Option TRAIN_OPTIONS[] = {
     DEFINING(CHOICE, init_rules.scheme, "init-scheme", INIT_CHOICES, "the spread of new weights (gpt2)"),
     DEFINING(FLAG, init_rules.mlp_by_depth, "init-mlp-by-depth", NULL,
              "divide the MLP's new output matrix by sqrt(layers)"),
+    DEFINING(FLAG, init_rules.zero, "init-zero", NULL,
+             "the matrices that add to the stream, and an untied head, start at 0"),
 
     OPTION_GROUP("Dropout"),
     PASSING(REAL, dropout, "dropout", "X", "at GPT-2's places, the next four, and nowhere else", .max = 0.99),
@@ -50,12 +52,19 @@ const Option TRAIN_OPTIONS[] = {
     DEFINING(FLAG, no_shuffle, "no-shuffle", NULL, "take the rows in the order of the data"),
     DEFINING(REAL, lm_ratio, "lm-ratio", "X", "of packed rows: the LM loss's weight beside the ICL loss's (1)",
              .max = 1e6),
-    OPTION_GROUP("AdamW"),
+    OPTION_GROUP("Optimizer"),
+    DEFINING(CHOICE, optimizer, "optimizer", "adamw|muon",
+             "for the blocks' matrices; the rest always use AdamW (adamw)"),
     DEFINING(REAL, schedule.lr, "lr", "X", "the peak learning rate"),
+    DEFINING(REAL, lr_scales[GROUP_EMBEDDING], "lr-scale-embedding", "X", "times that for the embedding tables (1)"),
+    DEFINING(REAL, lr_scales[GROUP_HEAD], "lr-scale-head", "X", "for an untied head (1)"),
+    DEFINING(REAL, lr_scales[GROUP_MATRICES], "lr-scale-matrices", "X", "for the blocks' matrices (1)"),
     DEFINING(REAL, schedule.min_lr, "min-lr", "X", "where the decay ends (the preset's share of --lr)"),
     DEFINING(COUNT, schedule.warmup, "warmup", "N", "steps of linear warm-up"),
     DEFINING(CHOICE, schedule.shape, "schedule", DECAY_CHOICES, "the shape of the decay (cosine)"),
     DEFINING(COUNT, schedule.decay_from, "decay-from", "N", "the step where the decay starts (the end of the warm-up)"),
+    PASSING(REAL, decay_last, "decay-last", "X", "or the share of the run, at its end, that decays", .min = 1e-9,
+            .max = 1),
     DEFINING(REAL, weight_decay, "weight-decay", "X", "on tensors of two or more dimensions"),
     DEFINING(FLAG, decay_all, "decay-all", NULL, "decay biases and norms too"),
     DEFINING(REAL, clip, "clip", "X", "limit on the gradient's norm; 0 is none (1)"),
@@ -63,6 +72,8 @@ const Option TRAIN_OPTIONS[] = {
     DEFINING(REAL, beta1, "beta1", "X", "memory of the first moment (0.9)", .max = 0.999999),
     DEFINING(REAL, beta2, "beta2", "X", "memory of the second moment (0.95)", .max = 0.999999),
     DEFINING(REAL, epsilon, "epsilon", "X", "added to the update's denominator (1e-8)", .min = 1e-30),
+    DEFINING(REAL, momentum, "momentum", "X", "Muon's (0.95)", .max = 0.999999),
+    DEFINING(COUNT, momentum_warmup, "momentum-warmup", "N", "steps over which it rises by 0.1 to that (0)"),
     OPTION_GROUP("Bad steps"),
     SETTING(REAL, loss_spike, "skip-loss-spikes", "X", "skip an update whose loss is over X times the recent mean"),
     SETTING(REAL, norm_spike, "skip-norm-spikes", "X", "the same for the gradient's norm"),
@@ -105,6 +116,8 @@ const Option TRAIN_OPTIONS[] = {
     SETTING(COUNT, zero, "zero", "STAGE", "share out 1: the optimizer's state; 2: the gradients too (0)", .max = 2),
     OPTION_GROUP("General"),
     OPTIONS_DEVICE(TrainOptions),
+    SETTING(FLAG, tune, "tune", NULL, "time the GPU's ways to multiply, and keep the fastest with the run"),
+    PASSING(FLAG, device.no_graphs, "no-graphs", NULL, "launch each kernel by itself, not in a CUDA graph"),
     PASSING(FLAG, dry_run, "dry-run", NULL, "print the plan and write nothing"),
     PASSING(FLAG, json, "json", NULL, "print the metrics, or the plan of a dry run, as JSON"),
     OPTION_QUIET(TrainOptions),
@@ -115,6 +128,8 @@ const TrainOptions TRAIN_DEFAULTS = {.beta1 = 0.9,
                                      .beta2 = 0.95,
                                      .epsilon = 1e-8,
                                      .clip = 1,
+                                     .lr_scales = {1, 1, 1, 1},
+                                     .momentum = 0.95,
                                      .lm_ratio = 1,
                                      .schedule.decay_from = -1,
                                      .max_skips = 5,
@@ -138,13 +153,15 @@ static bool agree(const TrainOptions *options, const Json *saved, int flag, cons
     Error list = {0};
     for (const Option *option = TRAIN_OPTIONS; option->name; option++) {
         Json *before;
-        if ((flag && !(option->flags & flag)) || !json_object_object_get_ex(saved, option->name, &before)) continue;
-        Json *now = option_json(option, options);
+        const bool known = json_object_object_get_ex(saved, option->name, &before);
+        if (flag ? !(option->flags & flag) : !known) continue;
+        Json *now = option_json(option, options), *usual = option_json(option, &TRAIN_DEFAULTS);
+        if (!known) before = usual; /* the option is newer than the run */
         if (strcmp(json_line(before), json_line(now)) != 0) {
             fail_more(&list, "%s--%s %s %s and %s %s", *list.message ? ", " : "", option->name, then,
                       before ? json_line(before) : "unset", here, now ? json_line(now) : "unset");
         }
-        json_free(now);
+        json_free(now), json_free(usual);
     }
     return !*list.message || fail(err, "%s", list.message);
 }

@@ -5,6 +5,11 @@
 #include "model/model.h"
 #include "train/schedule.h"
 
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerKind;
+
+/* Tensors that may have a learning rate of their own. The matrices are the blocks'. */
+typedef enum { GROUP_VECTORS, GROUP_EMBEDDING, GROUP_HEAD, GROUP_MATRICES, GROUP_COUNT } Group;
+
 typedef struct {
     TextList shards, config_files;
     const char *ckpt, *preset, *init;
@@ -19,6 +24,9 @@ typedef struct {
     bool no_shuffle, pad_documents, recompute;
 
     double beta1, beta2, epsilon, weight_decay, clip, clip_value, loss_spike, norm_spike;
+    OptimizerKind optimizer;
+    double lr_scales[GROUP_COUNT], momentum, decay_last;
+    int64_t momentum_warmup;
     bool decay_all;
     int64_t max_skips;
 
@@ -40,7 +48,7 @@ typedef struct {
     DeviceOptions device;
     RankOptions ranks;
     int64_t zero;
-    bool dry_run, json, quiet;
+    bool tune, dry_run, json, quiet;
 } TrainOptions;
 
 extern const Option TRAIN_OPTIONS[];

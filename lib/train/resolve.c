@@ -10,6 +10,7 @@ static bool apply(const Settings *settings, TrainOptions *options, Error *err) {
     const int lengths =
         settings_has(settings, "steps") + settings_has(settings, "epochs") + settings_has(settings, "tokens");
     if (lengths > 1) return fail_usage(err, "--steps, --tokens and --epochs each set the length; give one");
+    if (settings_has(settings, "decay-last")) options->schedule.decay_from = -1;
     if (lengths) options->epochs = 0, options->tokens = 0;
     if (!settings_apply(settings, options, err)) return false;
     if (!settings_has(settings, "dropout")) return true;
@@ -117,6 +118,10 @@ bool sources_fit_schedule(const OptionSources *sources, int64_t rows, TrainOptio
     if (!sources_set(sources, "warmup") && schedule->steps < planned) {
         schedule->warmup = llround((double)preset->warmup * (double)schedule->steps / (double)planned);
     }
+    if (schedule->decay_from < 0 && options->decay_last)
+        schedule->decay_from = llround((1 - options->decay_last) * (double)schedule->steps);
+    if (!sources_set(sources, "momentum-warmup") && schedule->steps < planned)
+        options->momentum_warmup = options->momentum_warmup * schedule->steps / planned;
     if (schedule->decay_from < 0) schedule->decay_from = schedule->warmup;
     if (!sources_set(sources, "min-lr") && schedule->lr != preset->lr)
         schedule->min_lr = schedule->lr / round(preset->lr / preset->min_lr);

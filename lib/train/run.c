@@ -144,6 +144,7 @@ static bool carry_out(Run *run, int *status, Error *err) {
     if (!ranks_agree(ranks, check_enough_data(run, err) && run_check_monitors(run, err), err)) return false;
     run_show_plan(run);
     return ranks_agree(ranks, trainer_allocate(&run->trainer, err), err) && load_state(run, err) &&
+           trainer_tune(&run->trainer, run->resumed ? state_tuning(run->resumed->state) : NULL, run->first_step, err) &&
            ranks_agree(ranks, ranks->rank || run_open_folder(run, err), err) && run_steps(run, status, err);
 }
 

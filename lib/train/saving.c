@@ -137,7 +137,7 @@ bool saver_start(Saver *saver, int64_t step, Error *err) {
                                   saver->vocab,
                                   step,
                                   train_options_json(trainer->options),
-                                  step < 0 ? NULL : state_json(state),
+                                  step < 0 ? NULL : state_json(state, state_tuning(trainer->tuning)),
                                   saver->data_digest,
                                   OPTIMIZER_STATES,
                                   arrays,

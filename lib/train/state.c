@@ -14,14 +14,22 @@ static const Option FIELDS[] = {
     FIELD(REAL, best_val_loss), FIELD(COUNT, best_step),    FIELD(COUNT, branch),       {0},
 };
 
-Json *state_json(const RunState *state) {
+Json *state_json(const RunState *state, const char *tuning) {
     Json *json = json_object_new_object();
     options_put(FIELDS, state, 0, json);
+    if (tuning) json_put_text(json, "tuning", tuning);
     return json;
 }
 
+const char *state_tuning(const Json *json) { return json_get_text(json, "tuning"); }
+
 bool state_from_json(RunState *state, const Json *json, Error *err) {
-    return options_get(FIELDS, state, json, err) || fail_at(err, "its state may need a newer lmpipe: ");
+    Json *numbers = NULL;
+    if (json_object_deep_copy((Json *)json, &numbers, NULL) != 0) return fail(err, "out of memory");
+    json_object_object_del(numbers, "tuning");
+    const bool ok = options_get(FIELDS, state, numbers, err);
+    json_free(numbers);
+    return ok || fail_at(err, "its state may need a newer lmpipe: ");
 }
 
 void state_fit_precision(RunState *state, Precision precision) {

@@ -16,7 +16,9 @@ typedef struct {
     int64_t branch; /* identifies the --resume-from that it goes on from, or 0 */
 } RunState;
 
-Json *state_json(const RunState *state);
+/* The device's choices from --tune, which may be NULL, travel with it. */
+Json *state_json(const RunState *state, const char *tuning);
+const char *state_tuning(const Json *json);
 bool state_from_json(RunState *state, const Json *json, Error *err);
 
 /* Starts or ends loss scaling, to suit the precision. */

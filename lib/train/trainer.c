@@ -1,11 +1,14 @@
 #include "train/trainer.h"
 
 #include "base/arith.h"
+#include "base/progress.h"
 #include "base/random.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { FIRST_PASS_ROUTINE = UPDATE_ROUTINE + 1 }; /* passes differ by their rows, and in being a step's last */
 
 static int64_t most_own_rows(const Trainer *trainer) {
     return ceil_div(trainer->order.rows_per_step, trainer->ranks->count);
@@ -57,9 +60,12 @@ bool trainer_plan(Trainer *trainer, const TrainOptions *options, const RowOrder 
                          .own_rows = ranks_share_of(ranks, order->rows_per_step),
                          .staged_step = -1};
     trainer->micro_rows = min64(micro_rows, most_own_rows(trainer));
-    trainer->model = model_new(
-        config, (ModelUse){.role = MODEL_TRAINS, .length = options->seq_len, .recomputes = options->recompute}, device,
-        err);
+    trainer->model = model_new(config,
+                               (ModelUse){.role = MODEL_TRAINS,
+                                          .length = options->seq_len,
+                                          .recomputes = options->recompute,
+                                          .muon = options->optimizer == OPTIMIZER_MUON},
+                               device, err);
     const int64_t scored = max64(SCORED_TOKENS, config->context);
     const ModelUse scoring = {MODEL_SCORES, scored, config->context, .lender = trainer->model,
                               .cache = scored + config->context};
@@ -127,16 +133,49 @@ static bool accumulate(Trainer *trainer, int64_t step, Error *err) {
     Noise noise = {.key = random_bits(random_bits(trainer->order.seed, RANDOM_DROPOUT), (uint64_t)step)};
     memcpy(noise.rates, trainer->options->dropout_rates, sizeof noise.rates);
     Zero *zero = &trainer->optimizer.zero;
+    Device *device = trainer->model->device;
     for (int64_t pass = 0; pass < trainer_passes(trainer); pass++) {
         if ((pass || trainer->staged_step != step) && !stage_rows(trainer, step, pass, err)) return false;
         const int64_t before = pass * trainer->micro_rows;
         noise.first_row = trainer->own_rows.first + before;
         zero->last_pass = pass == trainer_passes(trainer) - 1;
+        if (trainer->model->staged != &trainer->batch)
+            model_stage(trainer->model, &trainer->batch); /* after validation */
+        device->ops->begin_routine(device, FIRST_PASS_ROUTINE + 2 * (uint64_t)trainer->batch.rows + zero->last_pass);
         trainer->batch.rows ? model_accumulate(trainer->model, &trainer->batch, &noise,
                                                trainer->losses + before * trainer->order.length)
                             : zero_sit_out(zero);
+        if (zero->last_pass) optimizer_measure(&trainer->optimizer);
+        device->ops->end_routine(device);
     }
     return true;
+}
+
+static bool time_a_step(Trainer *trainer, int64_t step, const char **choices, Error *err) {
+    Device *device = trainer->model->device;
+    device->ops->begin_tuning(device);
+    const bool ok = accumulate(trainer, step, err);
+    *choices = device->ops->end_tuning(device);
+    trainer->staged_step = -1;
+    zero_clear_gradients(&trainer->optimizer.zero);
+    return ok && ranks_wait(trainer->ranks, err);
+}
+
+bool trainer_tune(Trainer *trainer, const char *earlier, int64_t step, Error *err) {
+    Device *device = trainer->model->device;
+    const char *choices = earlier;
+    int64_t fits = earlier && device->ops->adopt_tuning(device, earlier);
+    if (!ranks_least(trainer->ranks, &fits, err)) return false;
+    if (earlier && !fits) warning("the run was tuned for another device or library, so that choice is dropped");
+    if (!fits && !trainer->options->tune) return device->ops->adopt_tuning(device, "");
+    if (!fits && !time_a_step(trainer, step, &choices, err)) return false;
+    if (!trainer->ranks->rank) trainer->tuning = state_json(&trainer->state, *choices ? choices : NULL);
+    if (!ranks_share_json(trainer->ranks, &trainer->tuning, err)) return false;
+    choices = state_tuning(trainer->tuning);
+    return ranks_agree(trainer->ranks,
+                       device->ops->adopt_tuning(device, choices ? choices : "") ||
+                           fail(err, "--tune needs the same kind of GPU and the same cuBLASLt on every rank"),
+                       err);
 }
 
 double trainer_flops_per_token(const Trainer *trainer) {
@@ -154,7 +193,6 @@ bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err
                            .tokens = trainer->tokens};
     int64_t targets[ROW_KINDS];
     memcpy(targets, trainer->targets, sizeof targets);
-    optimizer_measure(&trainer->optimizer);
     /* While the device works. If it fails, the next step tries again and says so. */
     stage_rows(trainer, step + 1, 0, err);
     if (!ranks_wait(trainer->ranks, err)) return false;
@@ -176,7 +214,7 @@ bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err
     result->skipped = state_judge(&trainer->state, options, result->loss, result->grad_norm);
     trainer->diverging = !isfinite(result->loss) || (!isfinite(result->grad_norm) && result->loss_scale <= 1);
     if (trainer->state.loss_scale != result->loss_scale) trainer->staged_step = -1; /* its weights hold the old scale */
-    const Update update = {trainer->state.updates, result->lr, result->loss_scale, sums[SQUARES]};
+    const Update update = {trainer->state.updates, step, result->lr, result->loss_scale, sums[SQUARES]};
     result->skipped ? zero_clear_gradients(&trainer->optimizer.zero) : optimizer_update(&trainer->optimizer, &update);
     return true;
 }
@@ -186,6 +224,7 @@ void trainer_free(Trainer *trainer) {
     model_free(trainer->model);
     model_free(trainer->scorer);
     model_free(trainer->decoder);
+    json_free(trainer->tuning);
     free(trainer->rows);
     batch_free(&trainer->batch);
     optimizer_free(&trainer->optimizer);

@@ -21,6 +21,7 @@ typedef struct {
     Arena arena;
     Optimizer optimizer; /* with `state`, all that a checkpoint needs */
     RunState state;
+    Json *tuning;   /* holds the choices that checkpoints carry, as state_tuning reads them; or NULL */
     bool diverging; /* the last step was not finite */
 
     Row *rows;                          /* of a step */
@@ -56,6 +57,10 @@ typedef struct {
     int64_t tokens;
     const char *skipped; /* why the update was, or NULL */
 } StepResult;
+
+/* Gives every rank's device the `earlier` choices, which may be NULL; or without any that fit, and under --tune, those
+   that rank 0 finds in the passes of `step`. */
+bool trainer_tune(Trainer *trainer, const char *earlier, int64_t step, Error *err);
 
 /* Accumulates the gradient, judges it, and updates or not. */
 bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err);

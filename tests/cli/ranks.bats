@@ -152,3 +152,12 @@ teardown() { processes train | xargs -r kill -KILL; }
     "${script[@]}" --ckpt out --steps 100000 --max-time 0.5
     same "$(cat asked)" "requeue 7"
 }
+
+@test "Muon and the shortcuts give the same losses at every ZeRO stage" {
+    local options=("${UNEVEN[@]}" --preset fast-tiny --steps 8)
+    make_data && train_small --ckpt alone "${options[@]}"
+    for stage in 0 1 2; do
+        on_ranks 3 --zero $stage --ckpt $stage "${options[@]}"
+        near "$(curve $stage)" "$(curve alone)" 1e-5
+    done
+}

@@ -15,7 +15,7 @@ items() { echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}
 
 @test "every preset that is listed trains, at a small size" {
     make_data && items && train_small --ckpt base
-    same "$(train --preset list | cut -d ' ' -f 1 | LC_ALL=C sort | xargs)" "finetune gpt2 gpt2-large gpt2-medium gpt2-xl mistral myllm nano picl slm tiny"
+    same "$(train --preset list | cut -d ' ' -f 1 | LC_ALL=C sort | xargs)" "fast fast-tiny finetune gpt2 gpt2-large gpt2-medium gpt2-xl mistral myllm nano picl slm tiny"
     for preset in $(train --preset list | cut -d ' ' -f 1); do
         case $preset in picl | finetune) start=(--init base) ;; *) start=() ;; esac
         train_small --ckpt "$preset" --preset "$preset" "${start[@]}" --eval hellaswag=items --val-tokens 64
@@ -111,4 +111,24 @@ items() { echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}
     make_data && train_small --ckpt out --stop-after 2 && train_small --ckpt out
     [[ $(<out/train.log) == ==*lmpipe*parameters*"step     0  loss"*epoch*paused*==*"resuming at step 2"*finished* ]]
     grep -q 'lmpipe [0-9]' out/resolved.conf
+}
+
+@test "fast-tiny keeps its bits across threads, pauses and recomputing, and starts from even odds" {
+    make_data && train_small --preset fast-tiny --dropout 0.1 --ckpt whole --threads 1
+    train_small --preset fast-tiny --dropout 0.1 --ckpt parts --threads 3 --stop-after 5
+    train_small --preset fast-tiny --dropout 0.1 --ckpt parts --recompute
+    same "$(digest parts)" "$(digest whole)"
+    near "$(metric whole loss | jq first)" "$(jq -n '257 | log')" 1e-6
+    refused 1 "--optimizer was" train_small --preset fast-tiny --dropout 0.1 --ckpt parts --optimizer adamw
+    refused 1 "--qk-norm" ckpt-convert whole -o hf
+}
+
+@test "a group whose rate is scaled to 0 stays as it began" {
+    make_data && train_small --ckpt out --ckpt-initial --untied-head --lr-scale-embedding 0 --lr-scale-matrices 0 --layers 1
+    same "$(ckpt-inspect --json --diff out/initial.bin out | jq -c '[.tensors[].name | select(test("norm|bias") | not)]')" '["head.weight"]'
+}
+
+@test "--decay-last follows the run's length, and gives way to --decay-from" {
+    start() { plan --preset fast-tiny "$@" | jq -c '.config | [."decay-from", ."momentum-warmup"]'; }
+    same "$(start --steps 200) $(start --steps 200 --decay-from 7) $(start --steps 2000 --decay-last 0.1)" "[100,20] [7,20] [1800,100]"
 }

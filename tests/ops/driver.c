@@ -36,7 +36,7 @@ Device *open_device_under_test(int threads) {
 static int run_all(void) {
     device = open_device_under_test(3);
     printf("%s\n", device->description);
-    const TestList lists[] = {OPERATION_TESTS, POINTWISE_TESTS, STRAND_TESTS, TEAM_TESTS, MODEL_TESTS};
+    const TestList lists[] = {OPERATION_TESTS, POINTWISE_TESTS, FAST_TESTS, STRAND_TESTS, TEAM_TESTS, MODEL_TESTS};
     int failures = 0;
     for (const TestList *list = lists; list < lists + sizeof lists / sizeof *lists; list++)
         failures += _cmocka_run_group_tests("ops", list->tests, (size_t)list->count, NULL, NULL);

@@ -39,12 +39,14 @@ void reference_norm_backward(double *d_x, double *d_weight, double *d_bias, cons
     }
 }
 
-double reference_gelu(double x, bool exact) {
-    return x * (1 + (exact ? erf(x / sqrt(2)) : tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)))) / 2;
+double reference_activation(double x, Activation form) {
+    if (form == ACTIVATION_RELU_SQUARED) return x > 0 ? x * x : 0;
+    return x * (1 + (form == ACTIVATION_GELU ? erf(x / sqrt(2)) : tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)))) /
+           2;
 }
 
-double reference_gelu_slope(double x, bool exact) {
-    return (reference_gelu(x + 1e-5, exact) - reference_gelu(x - 1e-5, exact)) / 2e-5;
+double reference_slope(double x, Activation form) {
+    return (reference_activation(x + 1e-5, form) - reference_activation(x - 1e-5, form)) / 2e-5;
 }
 
 double reference_silu(double x) { return x / (1 + exp(-x)); }
@@ -138,4 +140,31 @@ void reference_adamw(double *weight, double *m, double *v, double gradient, Adam
     double m_hat = *m / (1 - pow(rules.beta1, (double)rules.update)),
            v_hat = *v / (1 - pow(rules.beta2, (double)rules.update));
     *weight -= rules.lr * (m_hat / (sqrt(v_hat) + rules.epsilon) + rules.weight_decay * *weight);
+}
+
+/* Always from the left, with (X X^T) X, which a tall matrix could also have from the right. */
+void reference_muon(double *weight, double *momentum, double *gradient, int64_t rows, int64_t columns, double lr,
+                    double keep, double weight_decay) {
+    const int64_t count = rows * columns;
+    double *x = gradient, norm = 0;
+    for (int64_t i = 0; i < count; i++) {
+        momentum[i] = keep * momentum[i] + (1 - keep) * gradient[i];
+        x[i] = keep * momentum[i] + (1 - keep) * gradient[i];
+        norm = hypot(norm, x[i]);
+    }
+    for (int64_t i = 0; i < count; i++) x[i] /= norm + 1e-7;
+    for (int step = 0; step < 5; step++) {
+        double *gram = calloc((size_t)(rows * rows + 2 * count), sizeof *gram), *once = gram + rows * rows,
+               *twice = once + count;
+        reference_linear(gram, x, x, NULL, (LinearShape){rows, columns, rows});
+        for (int64_t i = 0; i < count * rows; i++)
+            once[i / rows] += gram[i / rows / columns * rows + i % rows] * x[i % rows * columns + i / rows % columns];
+        for (int64_t i = 0; i < count * rows; i++)
+            twice[i / rows] +=
+                gram[i / rows / columns * rows + i % rows] * once[i % rows * columns + i / rows % columns];
+        for (int64_t i = 0; i < count; i++) x[i] = 3.4445 * x[i] - 4.7750 * once[i] + 2.0315 * twice[i];
+        free(gram);
+    }
+    for (int64_t i = 0; i < count; i++)
+        weight[i] -= lr * (weight_decay * weight[i] + sqrt(fmax(1, (double)rows / (double)columns)) * x[i]);
 }

@@ -2,7 +2,7 @@
    Every output is added to, and starts as the caller made it. */
 #pragma once
 
-#include "kernels/dropout.h"
+#include "kernels/ops.h"
 
 #include <stdbool.h>
 
@@ -11,8 +11,8 @@ void reference_norm(double *out, const double *x, const double *weight, const do
 void reference_norm_backward(double *d_x, double *d_weight, double *d_bias, const double *d_out, const double *x,
                              const double *weight, int64_t tokens, int64_t width, double epsilon, bool rms);
 
-double reference_gelu(double x, bool exact);
-double reference_gelu_slope(double x, bool exact);
+double reference_activation(double x, Activation form);
+double reference_slope(double x, Activation form);
 double reference_silu(double x);
 
 /* In place. `turns` holds the cosines, then the sines. */
@@ -47,3 +47,7 @@ typedef struct {
 
 /* Updates one weight and its moments in place. */
 void reference_adamw(double *weight, double *m, double *v, double gradient, AdamRules rules);
+
+/* The same for one matrix. It spoils `gradient`. */
+void reference_muon(double *weight, double *momentum, double *gradient, int64_t rows, int64_t columns, double lr,
+                    double keep, double weight_decay);

@@ -9,12 +9,15 @@ static const ModelConfig SMALL = {
     .layers = 2, .heads = 3, .width = 18, .mlp_width = 50, .context = 40, .vocab = 37, .norm_epsilon = 1e-5};
 
 /* Between them, these have both sides of every option. */
-enum { VARIANTS = 3 };
+enum { VARIANTS = 4 };
 static ModelConfig variant(ModelConfig config, int which) {
     if (which == 1)
         config.norm = NORM_RMS, config.positions = POSITIONS_ROPE, config.activation = MLP_SWIGLU,
         config.scale_by_layer = true;
     if (which == 2) config.activation = MLP_GELU, config.no_bias = config.untied_head = config.no_projection = true;
+    if (which == 3)
+        config.activation = MLP_RELU_SQUARED, config.positions = POSITIONS_ROPE, config.soft_cap = 3,
+        config.qk_norm = config.embedding_norm = config.value_residual = config.embedding_shortcut = true;
     return config;
 }
 

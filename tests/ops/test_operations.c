@@ -101,7 +101,7 @@ static void norm_matches_with_and_without_a_residual_branch(void **state) {
 
 /* An activation adds the bias, this layer's GELU, and the derivative of the GELU before it. */
 static void check_linear(LinearShape shape, Activation form) {
-    const bool fused = form != ACTIVATION_NONE, exact = form == ACTIVATION_GELU;
+    const bool fused = form != ACTIVATION_NONE;
     describe_case("%ld tokens, %ld to %ld%s", shape.tokens, shape.inputs, shape.outputs, fused ? ", fused" : "");
     Array in = random_reals(shape.tokens * shape.inputs, 1), bias = random_reals(shape.outputs, 1);
     Array weight = random_reals(shape.outputs * shape.inputs, 2 / sqrt((double)shape.inputs));
@@ -126,8 +126,8 @@ static void check_linear(LinearShape shape, Activation form) {
     reference_linear_backward(d_in.host, d_weight.host, fused ? d_bias.host : NULL, d_out.host, in.host, weight.host,
                               shape);
     for (int64_t i = 0; i < out.count; i++)
-        out.host[i] = fused ? reference_gelu(before.host[i], exact) : before.host[i];
-    for (int64_t i = 0; fused && i < in.count; i++) d_in.host[i] *= reference_gelu_slope(source_before.host[i], exact);
+        out.host[i] = fused ? reference_activation(before.host[i], form) : before.host[i];
+    for (int64_t i = 0; fused && i < in.count; i++) d_in.host[i] *= reference_slope(source_before.host[i], form);
     if (fused) assert_matches(before, ROUNDED);
     assert_matches(out, fused ? ROUNDED : EXACT);
     assert_matches(d_in, fused ? ROUNDED : EXACT);
@@ -141,7 +141,7 @@ static void linear_matches_plain_and_with_bias_and_gelu(void **state) {
                                         {12, 32, 32},   {23, 31, 33},   {49, 257, 47}, {97, 50, 259},
                                         {530, 21, 101}, {13, 790, 300}, {96, 128, 384}};
     for (int c = 0; c < COUNT_OF(cases); c++) {
-        for (Activation form = ACTIVATION_NONE; form <= ACTIVATION_GELU; form++) check_linear(cases[c], form);
+        for (Activation form = ACTIVATION_NONE; form <= ACTIVATION_RELU_SQUARED; form++) check_linear(cases[c], form);
     }
 }
 
@@ -159,8 +159,8 @@ static void gelu_holds_from_far_below_zero_to_far_above(void **state) {
         device->ops->linear(device, &op);
         device->ops->linear_backward(
             device, &op, &(LinearGrad){d_in.on_device, random_floats(1, 1).on_device, NULL, one.on_device, &source});
-        out.host[0] = reference_gelu(in.host[0], c % 2);
-        d_in.host[0] = reference_gelu_slope(in.host[0], c % 2);
+        out.host[0] = reference_activation(in.host[0], source.activation);
+        d_in.host[0] = reference_slope(in.host[0], source.activation);
         assert_matches(out, ROUNDED);
         assert_matches(d_in, ROUNDED);
         end_case();
@@ -248,7 +248,9 @@ static void cached_attention_in_pieces_equals_attention_on_the_whole(void **stat
 }
 
 /* Every `skip`th token has no weight. */
-static void check_head(LinearShape shape, double logit_size, int64_t skip) {
+static double capped(double logit, float cap) { return cap != 0 ? cap * tanh(logit / cap) : logit; }
+
+static void check_capped_head(LinearShape shape, double logit_size, int64_t skip, float cap) {
     const int64_t tokens = shape.tokens, width = shape.inputs, vocab = shape.outputs;
     describe_case("%ld tokens, width %ld, %ld ids", tokens, width, vocab);
     int32_t targets[9000];
@@ -260,7 +262,7 @@ static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     Array logits = output_floats(tokens * vocab), losses = output_floats(tokens), losses_alone = output_floats(tokens);
     Array d_in = output_reals(in.count), d_table = random_floats(table.count, 1);
     Array hits = output_floats(tokens);
-    Head op = {in.on_device, table.on_device, tokens, width, vocab};
+    Head op = {in.on_device, table.on_device, tokens, width, vocab, cap};
     HeadLoss loss = {losses.on_device, random_ids(targets, tokens, vocab), weights.on_device, d_in.on_device,
                      d_table.on_device};
     provide_workspace(extent_of(tokens, width, vocab));
@@ -271,16 +273,21 @@ static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     device->ops->head_logits(device, &op, logits.on_device);
 
     reference_linear(logits.host, in.host, table.host, NULL, shape);
+    double *bare = test_malloc((size_t)logits.count * sizeof *bare);
+    for (int64_t i = 0; i < logits.count; i++) logits.host[i] = capped(bare[i] = logits.host[i], cap);
     assert_matches(logits, EXACT);
     for (int64_t t = 0; t < tokens; t++) {
         double *row = logits.host + t * vocab, *unrounded = test_malloc((size_t)vocab * sizeof *row);
-        for (int64_t id = 0; id < vocab; id++) unrounded[id] = row[id], row[id] = as_real(row[id]);
+        for (int64_t id = 0; id < vocab; id++)
+            unrounded[id] = row[id], row[id] = capped(as_real(bare[t * vocab + id]), cap);
         hits.host[t] = weights.host[t] != 0;
         for (int64_t id = 0; id < vocab; id++) hits.host[t] *= unrounded[id] <= unrounded[targets[t]];
         losses.host[t] = reference_cross_entropy(row, vocab, targets[t], weights.host[t]) * (weights.host[t] != 0);
         losses_alone.host[t] = reference_cross_entropy(unrounded, vocab, targets[t], 0) * (weights.host[t] != 0);
         test_free(unrounded);
     }
+    for (int64_t i = 0; cap != 0 && i < logits.count; i++) logits.host[i] /= pow(cosh(as_real(bare[i]) / cap), 2);
+    test_free(bare);
     reference_linear_backward(d_in.host, d_table.host, NULL, logits.host, in.host, table.host, shape);
     assert_matches(losses, ROUNDED);
     assert_matches(losses_alone, EXACT);
@@ -289,6 +296,12 @@ static void check_head(LinearShape shape, double logit_size, int64_t skip) {
     assert_matches(d_table, ROUNDED);
     end_case();
 }
+
+static void check_head(LinearShape shape, double logit_size, int64_t skip) {
+    check_capped_head(shape, logit_size, skip, 0);
+}
+
+static void head_caps_its_logits_softly(void **state) { check_capped_head((LinearShape){37, 24, 515}, 4, 5, 5); }
 
 static void head_gives_logits_losses_and_gradients_without_the_padding(void **state) {
     check_head((LinearShape){1, 1, 1}, 1, 9);
@@ -413,6 +426,7 @@ static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(attention_survives_scores_whose_exponentials_overflow),
     cmocka_unit_test(cached_attention_in_pieces_equals_attention_on_the_whole),
     cmocka_unit_test(head_gives_logits_losses_and_gradients_without_the_padding),
+    cmocka_unit_test(head_caps_its_logits_softly),
     cmocka_unit_test(head_survives_logits_whose_exponentials_overflow),
     cmocka_unit_test(head_with_no_weighted_token_gives_zeros),
     cmocka_unit_test(sum_of_squares_matches),

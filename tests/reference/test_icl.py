@@ -12,6 +12,7 @@ from collections import Counter
 
 import numpy
 import pytest
+import regex
 import torch
 from conftest import ROOT
 from safetensors.torch import load_file
@@ -20,6 +21,8 @@ from torch.nn.functional import cross_entropy
 from transformers import GPT2LMHeadModel
 
 EACH_SOURCE = 400
+ALONE = "\u3040-\u9fff"  # kana and ideographs
+WORD = regex.compile(rf"(?V1)[[\p{{L}}\p{{M}}\p{{N}}]--[{ALONE}]]+|[\p{{L}}&&[{ALONE}]]")
 
 
 def objects(output):
@@ -64,10 +67,7 @@ def pack(tool, sources):
 def test_bm25_neighbours_are_the_nearest_by_bm25s(pack):
     import bm25s
 
-    words = [
-        ["".join(run) for is_word, run in itertools.groupby(line["text"].casefold(), str.isalnum) if is_word]
-        for line in pack("--paragraphs")
-    ]
+    words = [WORD.findall(line["text"].casefold()) for line in pack("--paragraphs")]
     peer = bm25s.BM25(dtype="float64")
     peer.index(words, show_progress=False)
     rows = pack("--seq-len=8192")

@@ -178,3 +178,11 @@ END
     packed() { pack-icl -q --json --presplit --mode icl --seq-len 40 --shots 1 --encoder out --filter out --threshold -9 "$@" corpus | jq -sc 'map([.demonstrations, .score] | select(first))'; }
     near "$(packed --device cuda)" "$(packed --device cpu)" 1e-4
 }
+
+@test "fast-tiny follows the CPU, on one GPU and sharded on two" {
+    make_data && train_small --device cpu --ckpt cpu --preset fast-tiny --steps 4
+    on_gpu --ckpt bf16 --preset fast-tiny --steps 4
+    LMPIPE_SIM=devices=2 on_gpu --ckpt fp32 --preset fast-tiny --steps 4 --precision fp32 --zero 2
+    near "$(curve bf16)" "$(curve cpu)" 2e-2
+    near "$(curve fp32)" "$(curve cpu)" 1e-4
+}

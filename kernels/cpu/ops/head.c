@@ -1,8 +1,9 @@
 /* The output layer and its loss, for CHUNK scored tokens at a time.
 
    Logits are transposed, a row for each id and a column for each token, and are made in blocks of BLOCK ids. While a
-   block is in cache it becomes exp(logit - the block's maximum); once every block's sum is known, one factor per block
-   and token turns that into the gradient. So each logit is exponentiated once, and read back once.
+   block is in cache it becomes exp(logit - the block's maximum), times the cap's slope; once every block's sum is
+   known, one factor per block and token turns that into the gradient. So each logit is exponentiated once, and read
+   back once.
 
    The gradient of the input is a sum over all ids. It is made in SLICES fixed parts that are added in order. */
 #include "kernels/cpu/ops/gemm.h"
@@ -51,6 +52,26 @@ int64_t cpu_head_floats(const Device *device, const Extent *extent) {
     return lay_out(&(Chunk){0}, NULL, cpu_threads(device), extent);
 }
 
+static void cap_logits(float *logits, int64_t count, float cap) {
+    for (int64_t i = 0; cap != 0 && i < count; i += LANES) {
+        const Vec grown = vec_exp(vec_load_some(logits + i, count - i) * (2 / cap));
+        vec_store_some(logits + i, (grown - 1) / (grown + 1) * cap, count - i);
+    }
+}
+
+void cpu_head_logits(Device *device, const Head *op, float *logits) {
+    cpu_linear(device, &(Linear){.out = logits,
+                                 .in = op->in,
+                                 .weight = op->weight,
+                                 .tokens = op->tokens,
+                                 .inputs = op->width,
+                                 .outputs = op->vocab});
+    cap_logits(logits, op->tokens * op->vocab, op->cap);
+}
+
+/* The cap's slope is 1 - this x capped logit^2. */
+static float bend_of(const Head *op) { return op->cap != 0 ? 1 / (op->cap * op->cap) : 0; }
+
 /* The row of the block from `first` that holds a token's target, or -1. */
 static int64_t target_row(const Chunk *chunk, int64_t column, int64_t first) {
     int64_t row = chunk->loss->targets[chunk->tokens[column]] - first;
@@ -65,7 +86,9 @@ static void exponentiate_block(void *context, int64_t block, int thread) {
     Matrix weight = by_rows((const float *)chunk->op->weight + first * width, width);
     gemm((Product){ids, stride, width, weight, by_rows(chunk->in_t, stride), logits, stride, {0}},
          chunk->scratch + (int64_t)thread * GEMM_SCRATCH_FLOATS);
+    cap_logits(logits, ids * stride, chunk->op->cap);
 
+    const float bend = bend_of(chunk->op);
     for (int64_t j = 0; j < chunk->count; j++) {
         int64_t row = target_row(chunk, j, first);
         if (row >= 0) chunk->target_logits[j] = logits[row * stride + j];
@@ -79,8 +102,8 @@ static void exponentiate_block(void *context, int64_t block, int thread) {
     }
     for (float *row = logits; row < logits + ids * stride; row += stride) {
         for (int64_t j = 0; j < stride; j += LANES) {
-            Vec relative = vec_exp(vec_load(row + j) - vec_load(peaks + j));
-            vec_store(row + j, relative);
+            const Vec logit = vec_load(row + j), relative = vec_exp(logit - vec_load(peaks + j));
+            vec_store(row + j, bend != 0 ? relative * (1 - bend * logit * logit) : relative);
             vec_store(sums + j, vec_load(sums + j) + relative);
         }
     }
@@ -119,7 +142,9 @@ static void differentiate_block(const Chunk *chunk, int64_t block, float *logits
     }
     for (int64_t j = 0; j < chunk->count; j++) {
         int64_t row = target_row(chunk, j, block * BLOCK);
-        if (row >= 0) logits[row * stride + j] -= weights[j];
+        if (row >= 0)
+            logits[row * stride + j] -=
+                weights[j] * (1 - bend_of(chunk->op) * chunk->target_logits[j] * chunk->target_logits[j]);
     }
 }
 

@@ -24,6 +24,12 @@
 #define cpu_head_floats PER_ISA(cpu_head_floats)
 #define cpu_sum_squares PER_ISA(cpu_sum_squares)
 #define cpu_adamw PER_ISA(cpu_adamw)
+#define cpu_qk_norm PER_ISA(cpu_qk_norm)
+#define cpu_qk_norm_backward PER_ISA(cpu_qk_norm_backward)
+#define cpu_shortcut PER_ISA(cpu_shortcut)
+#define cpu_shortcut_backward PER_ISA(cpu_shortcut_backward)
+#define cpu_muon PER_ISA(cpu_muon)
+#define cpu_muon_floats PER_ISA(cpu_muon_floats)
 
 void cpu_embed(Device *device, const Embed *op);
 void cpu_embed_backward(Device *device, const Embed *op, const EmbedGrad *grad);
@@ -42,10 +48,16 @@ void cpu_head_loss(Device *device, const Head *op, const HeadLoss *loss);
 void cpu_head_logits(Device *device, const Head *op, float *logits);
 void cpu_sum_squares(Device *device, double *sum, const float *values, int64_t count);
 void cpu_adamw(Device *device, const AdamW *op);
+void cpu_qk_norm(Device *device, const QkNorm *op);
+void cpu_qk_norm_backward(Device *device, const QkNorm *op, void *d_qkv);
+void cpu_shortcut(Device *device, const Shortcut *op);
+void cpu_shortcut_backward(Device *device, const Shortcut *op, const ShortcutGrad *grad);
+void cpu_muon(Device *device, const Muon *op);
 
 /* Floats of workspace. */
 int64_t cpu_attention_floats(const Device *device, const Extent *extent);
 int64_t cpu_head_floats(const Device *device, const Extent *extent);
+int64_t cpu_muon_floats(const Device *device, const Extent *extent);
 
 /* Work that adds down the rows of a matrix is cut into stripes of this many columns, so that no two threads share a
    sum. Work along rows is cut into groups of ROW_GROUP. */

@@ -20,13 +20,15 @@ ALWAYS_INLINE Vec normal_share(Vec x) {
     return tail + (1 - 2 * tail) * -__builtin_convertvector(x > 0, Vec);
 }
 
-/* GELU(x) / x */
-ALWAYS_INLINE Vec gelu_gate(Vec x, Activation form) {
+/* activation(x) / x */
+ALWAYS_INLINE Vec gate_of(Vec x, Activation form) {
+    if (form == ACTIVATION_RELU_SQUARED) return vec_max(vec_splat(0), x);
     return form == ACTIVATION_GELU ? normal_share(x) : 1 / (1 + vec_exp(x * (-GELU_LINEAR - GELU_CUBIC * x * x)));
 }
 
-ALWAYS_INLINE Vec gelu_slope(Vec x, Activation form) {
-    Vec gate = gelu_gate(x, form);
+ALWAYS_INLINE Vec slope_of(Vec x, Activation form) {
+    Vec gate = gate_of(x, form);
+    if (form == ACTIVATION_RELU_SQUARED) return 2 * gate;
     if (form == ACTIVATION_GELU) return gate + x * vec_exp(x * x * -0.5F) * (GELU_LINEAR / 4);
     return gate + x * gate * (1 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
 }
@@ -35,8 +37,8 @@ typedef struct {
     Product product;
     bool few_rows;
     Activation form;
-    float *activated;      /* if set, gets GELU(c); it may be c */
-    const float *slope_at; /* if set, c is multiplied by GELU' of it */
+    float *activated;      /* if set, gets activation(c); it may be c */
+    const float *slope_at; /* if set, c is multiplied by the activation's slope there */
     int64_t part_rows, part_columns, column_parts, parts;
 } Job;
 
@@ -44,10 +46,10 @@ static void finish_row(const Job *job, int64_t at, int64_t count) {
     float *c = job->product.c + at;
     for (int64_t j = 0; job->activated && j < count; j += LANES) {
         Vec x = vec_load_some(c + j, count - j);
-        vec_store_some(job->activated + at + j, x * gelu_gate(x, job->form), count - j);
+        vec_store_some(job->activated + at + j, x * gate_of(x, job->form), count - j);
     }
     for (int64_t j = 0; job->slope_at && j < count; j += LANES) {
-        Vec slope = gelu_slope(vec_load_some(job->slope_at + at + j, count - j), job->form);
+        Vec slope = slope_of(vec_load_some(job->slope_at + at + j, count - j), job->form);
         vec_store_some(c + j, vec_load_some(c + j, count - j) * slope, count - j);
     }
 }
@@ -113,15 +115,6 @@ void cpu_linear(Device *device, const Linear *op) {
                         .activated = activated ? op->out : NULL}};
     cut(&forward.job, cpu_threads(device));
     cpu_run(device, forward.job.parts, forward_task, &forward);
-}
-
-void cpu_head_logits(Device *device, const Head *op, float *logits) {
-    cpu_linear(device, &(Linear){.out = logits,
-                                 .in = op->in,
-                                 .weight = op->weight,
-                                 .tokens = op->tokens,
-                                 .inputs = op->width,
-                                 .outputs = op->vocab});
 }
 
 /* The three gradients are independent, so they share one round of tasks: the small ones last, to even out the end. */

@@ -1,4 +1,4 @@
-/* The operations that treat each token by itself: dropout, SwiGLU and RoPE. */
+/* The operations that treat each token by itself: dropout, SwiGLU, RoPE and the norm of queries and keys. */
 #include "kernels/cpu/ops/kernels.h"
 
 static void drop_tokens(const void *context, int64_t begin, int64_t end) {
@@ -66,3 +66,28 @@ static void turn_tokens(const void *context, int64_t begin, int64_t end) {
 void cpu_rope(Device *device, const Rope *op) {
     cpu_run_ranges(device, op->rows * op->length, ROW_GROUP, turn_tokens, op);
 }
+
+typedef struct {
+    const QkNorm *op;
+    float *d_qkv; /* NULL going forward */
+} Norming;
+
+static void norm_tokens(const void *context, int64_t begin, int64_t end) {
+    const QkNorm *op = ((const Norming *)context)->op;
+    float *d_qkv = ((const Norming *)context)->d_qkv;
+    for (int64_t vector = 2 * op->heads * begin; vector < 2 * op->heads * end; vector++) {
+        const int64_t at = (vector + vector / (2 * op->heads) * op->heads) * op->head_size;
+        float *x = (float *)op->qkv + at, *to = d_qkv ? d_qkv + at : x;
+        const float mean = floats_dot(x, to, op->head_size) / (float)op->head_size, along = d_qkv ? mean : 0;
+        if (!d_qkv) op->scales[vector] = 1 / sqrtf(mean + op->epsilon);
+        for (int64_t i = 0, left = op->head_size; left > 0; i += LANES, left -= LANES)
+            vec_store_some(
+                to + i, (vec_load_some(to + i, left) - vec_load_some(x + i, left) * along) * op->scales[vector], left);
+    }
+}
+
+void cpu_qk_norm_backward(Device *device, const QkNorm *op, void *d_qkv) {
+    cpu_run_ranges(device, op->tokens, ROW_GROUP, norm_tokens, &(Norming){op, d_qkv});
+}
+
+void cpu_qk_norm(Device *device, const QkNorm *op) { cpu_qk_norm_backward(device, op, NULL); }

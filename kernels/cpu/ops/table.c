@@ -2,7 +2,9 @@
 
 /* The head's share includes every thread's scratch for products, which is all that a linear layer needs. */
 static size_t workspace_bytes(const Device *device, const Extent *extent) {
-    return (size_t)max64(cpu_attention_floats(device, extent), cpu_head_floats(device, extent)) * sizeof(float);
+    return (size_t)max64(cpu_attention_floats(device, extent),
+                         max64(cpu_head_floats(device, extent), cpu_muon_floats(device, extent))) *
+           sizeof(float);
 }
 
 const DeviceOps PER_ISA(cpu_ops) = {
@@ -32,6 +34,16 @@ const DeviceOps PER_ISA(cpu_ops) = {
     .head_logits = cpu_head_logits,
     .sum_squares = cpu_sum_squares,
     .adamw = cpu_adamw,
+    .qk_norm = cpu_qk_norm,
+    .qk_norm_backward = cpu_qk_norm_backward,
+    .shortcut = cpu_shortcut,
+    .shortcut_backward = cpu_shortcut_backward,
+    .muon = cpu_muon,
+    .begin_routine = cpu_begin_routine,
+    .end_routine = cpu_nothing,
+    .begin_tuning = cpu_nothing,
+    .end_tuning = cpu_end_tuning,
+    .adopt_tuning = cpu_adopt_tuning,
     .name_team = cpu_name_team,
     .join = cpu_join,
     .exchange = cpu_exchange,
