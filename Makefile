@@ -23,11 +23,14 @@ COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -pthread -fno-math-errno $(SANITIZ
 LINK = $(CC) -pthread $(SANITIZE) $(CFLAGS) $(LDFLAGS)
 LIBS := -Wl,--as-needed -larchive -lzstd -lz -llzma -lbz2 -ljson-c -lutf8proc -lxxhash -lm -ldl
 
-# kernels/cpu/ops is compiled once per instruction set, and the tools choose among them as they start.
-ISAS := portable $(if $(findstring x86_64,$(shell $(CC) -dumpmachine 2>/dev/null)),avx2 avx512)
-ISA_portable := -DLANES=4 -ffp-contract=fast
-ISA_avx2 := -DLANES=8 -mavx2 -mfma -ffp-contract=off
-ISA_avx512 := -DLANES=16 -mavx512f -mavx2 -mfma -ffp-contract=off
+# kernels/cpu/ops is compiled for each instruction set and kind of real, and the tools choose among them as they start.
+ISAS := portable portable_bf16 $(if $(findstring x86_64,$(shell $(CC) -dumpmachine 2>/dev/null)), \
+        avx2 avx2_bf16 avx512 avx512_bf16 avx512_dots)
+ISA_portable := -DFLOAT_ISA=portable -DLANES=4 -ffp-contract=fast
+ISA_avx2 := -DFLOAT_ISA=avx2 -DLANES=8 -mavx2 -mfma -ffp-contract=off
+ISA_avx512 := -DFLOAT_ISA=avx512 -DLANES=16 -mavx512f -mavx2 -mfma -ffp-contract=off
+$(foreach isa,portable avx2 avx512,$(eval ISA_$(isa)_bf16 := $(ISA_$(isa)) -DBF16))
+ISA_avx512_dots := $(ISA_avx512_bf16) -DBF16_DOTS -mavx512bw -mavx512bf16
 isa_objects = $(patsubst kernels/cpu/ops/%.c,$(BUILD)/obj/$1/%.o,$(wildcard kernels/cpu/ops/*.c))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$1)
 
@@ -92,7 +95,7 @@ $(BUILD)/embedded/%.o: $(BUILD)/embedded/%.c | $(BUILD)/dependencies-found
 $(BUILD)/dependencies-found:
 	@CC="$(CC) $(CPPFLAGS) $(LDFLAGS)" pipelines/setup.sh --check build
 	@mkdir -p $(@D)
-	@echo "building for the CPU ($(ISAS)) in $(BUILD)"
+	@echo "building for the CPU ($(filter-out %_bf16 %_dots,$(ISAS))) in $(BUILD)"
 	@touch $@
 
 include kernels/cpu/mpi/mpi.mk

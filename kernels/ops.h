@@ -326,6 +326,9 @@ typedef struct {
 
     /* `together`: all ranks leave now, and have settled and waited. Otherwise unfinished exchanges are dropped. */
     void (*leave)(Device *, bool together);
+
+    /* Measures what Device.peak_flops and peak_bandwidth would say. NULL where those are known without. */
+    void (*measure_peaks)(Device *, double *flops, double *bandwidth);
 } DeviceOps;
 
 struct Device {

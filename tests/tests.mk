@@ -34,7 +34,8 @@ run-tests: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
 run-tests: $(TOOLS) mpi $(BUILD)/tests/faults.so $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
 	@set -e; for test in $(UNIT_TESTS); do $$test; done
 	$(OPS_DRIVER)
-	$(OPS_DRIVER) $(WIDE_MODULE)
+	$(OPS_DRIVER) $(WIDE_MODULE) fp32
+	$(OPS_DRIVER) $(WIDE_MODULE) bf16
 	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/cli
 
 ifneq ($(CUDA_INCLUDE),)
@@ -67,9 +68,10 @@ $(BUILD)/tests/faults.so: tests/cli/faults.c
 	@mkdir -p $(@D)
 	@$(CC) $(LANGUAGE) $(WARNINGS) -fPIC -shared -o $@ $<
 
-ISA_wide := -DLANES=16 -ffp-contract=off -Wno-psabi
-$(eval $(call isa_rule,wide))
-$(WIDE_MODULE): $(BUILD)/obj/tests/ops/wide_module.o $(call isa_objects,wide) $(LIBRARY)
+ISA_wide := -DFLOAT_ISA=wide -DLANES=16 -ffp-contract=off -Wno-psabi
+ISA_wide_dots := $(ISA_wide) -DBF16 -DBF16_DOTS
+$(foreach isa,wide wide_dots,$(eval $(call isa_rule,$(isa))))
+$(WIDE_MODULE): $(BUILD)/obj/tests/ops/wide_module.o $(call isa_objects,wide) $(call isa_objects,wide_dots) $(LIBRARY)
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,--exclude-libs,ALL -o $@ $^ $(LIBS)
 
@@ -81,6 +83,8 @@ lint:
 	@echo clang-tidy
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | \
 	    xargs -P $(shell nproc) -I{} clang-tidy --quiet {} -- $(LANGUAGE) -isystem $(MPI_INCLUDE) -fno-caret-diagnostics -DISA=portable $(ISA_portable)
+	@printf '%s\n' kernels/cpu/ops/*.c | \
+	    xargs -P $(shell nproc) -I{} clang-tidy --quiet {} -- $(LANGUAGE) -fno-caret-diagnostics -DISA=wide_dots $(ISA_wide_dots)
 ifneq ($(CUDA_INCLUDE),)
 	@printf '%s\n' $(CUDA_SOURCES) tests/sim/*.cpp | \
 	    xargs -P $(shell nproc) -I{} clang-tidy --quiet --config-file=tests/sim/clang-tidy.yaml {} -- $(SIM_LANGUAGE) -fno-caret-diagnostics

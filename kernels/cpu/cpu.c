@@ -11,32 +11,38 @@
 
 /* ops/ is compiled once for each. */
 extern const DeviceOps cpu_ops_avx512, cpu_ops_avx2, cpu_ops_portable;
+extern const DeviceOps cpu_ops_avx512_dots, cpu_ops_avx512_bf16, cpu_ops_avx2_bf16, cpu_ops_portable_bf16;
 
 int cpu_instruction_sets(CpuInstructionSet sets[CPU_INSTRUCTION_SETS]) {
     int count = 0;
 #ifdef __x86_64__
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (avx2 && __builtin_cpu_supports("avx512f")) sets[count++] = (CpuInstructionSet){"AVX512", &cpu_ops_avx512};
-    if (avx2) sets[count++] = (CpuInstructionSet){"AVX2", &cpu_ops_avx2};
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
+    if (avx512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16"))
+        sets[count++] = (CpuInstructionSet){"AVX512-BF16", NULL, &cpu_ops_avx512_dots};
+    if (avx512) sets[count++] = (CpuInstructionSet){"AVX512", &cpu_ops_avx512, &cpu_ops_avx512_bf16};
+    if (avx2) sets[count++] = (CpuInstructionSet){"AVX2", &cpu_ops_avx2, &cpu_ops_avx2_bf16};
 #endif
-    sets[count++] = (CpuInstructionSet){"portable", &cpu_ops_portable};
+    sets[count++] = (CpuInstructionSet){"portable", &cpu_ops_portable, &cpu_ops_portable_bf16};
     return count;
 }
 
 Device *cpu_open_with(const CpuInstructionSet *set, const DeviceRequest *request, Error *err) {
-    if (request->precision > PRECISION_FP32)
-        return fail(err, "the CPU computes in fp32 only, so this --precision needs a GPU"), NULL;
+    const bool bf16 = request->precision == PRECISION_BF16;
+    if (request->precision > PRECISION_FP32 && !bf16)
+        return fail(err, "the CPU computes in fp32 or bf16, so this --precision needs a GPU"), NULL;
+    if (!bf16 && !set->fp32) set++;
     Pool *pool = pool_new(request->threads, err);
     CpuDevice *cpu = pool ? memory_new(1, sizeof *cpu, err) : NULL;
     if (!cpu) return pool_free(pool), NULL;
     cpu->pool = pool;
-    cpu->device = (Device){.ops = set->ops,
-                           .precision = PRECISION_FP32,
-                           .real_size = sizeof(float),
+    cpu->device = (Device){.ops = bf16 ? set->bf16 : set->fp32,
+                           .precision = bf16 ? PRECISION_BF16 : PRECISION_FP32,
+                           .real_size = bf16 ? 2 : sizeof(float),
                            .memory_bytes = machine_memory(""),
                            .uses_host_memory = true,
                            .pass_tokens = 2048};
-    snprintf(cpu->device.description, sizeof cpu->device.description, "CPU (%s, %s)", set->name,
+    snprintf(cpu->device.description, sizeof cpu->device.description, "CPU (%s, %s%s)", set->name, bf16 ? "bf16, " : "",
              label_counted(pool_threads(pool), "thread").text);
     return &cpu->device;
 }

@@ -64,10 +64,6 @@ bool cpu_wait(Device *device, Error *err) {
 
 void cpu_zero(Device *device, void *memory, size_t bytes) { memset(memory, 0, bytes); }
 
-void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t count) {
-    if (reals != floats) memcpy(reals, floats, (size_t)count * sizeof *floats);
-}
-
 void cpu_begin_routine(Device *device, uint64_t name) {}
 void cpu_nothing(Device *device) {}
 const char *cpu_end_tuning(Device *device) { return ""; }

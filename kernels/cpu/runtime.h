@@ -27,7 +27,6 @@ void cpu_release(Device *device, void *memory, size_t bytes);
 void cpu_copy(Device *device, void *to, const void *from, size_t bytes);
 bool cpu_wait(Device *device, Error *err);
 void cpu_zero(Device *device, void *memory, size_t bytes);
-void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t count);
 
 /* It has nothing to gain from a recording, and nothing to choose by timing. */
 void cpu_begin_routine(Device *device, uint64_t name);

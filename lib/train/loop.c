@@ -7,6 +7,7 @@
 #include "ckpt/run_folder.h"
 #include "dist/watch.h"
 #include "eval/loss.h"
+#include "model/profile.h"
 #include "train/control.h"
 #include "train/metrics.h"
 #include "train/saving.h"
@@ -18,6 +19,7 @@ typedef struct {
     Control control;
     Progress progress;
     Saver saver;
+    Profile *profile; /* NULL unless it is asked for */
 } Loop;
 
 /* Whether the step completes a multiple of `every` steps, or the run. */
@@ -65,7 +67,10 @@ static bool take_step(Loop *loop, int64_t step, bool last, Error *err) {
     const double started = clock_seconds();
     StepResult result;
     *run->ranks.step = step;
-    if (!trainer_step(&run->trainer, step, &result, err) || (run->ranks.count > 1 && !ranks_wait(&run->ranks, err)) ||
+    profile_begin_step(loop->profile);
+    const bool stepped = trainer_step(&run->trainer, step, &result, err);
+    profile_end_step(loop->profile);
+    if (!stepped || (run->ranks.count > 1 && !ranks_wait(&run->ranks, err)) ||
         !record_step(loop, step, last, &result, clock_seconds() - started, err))
         return false;
     if (run->trainer.state.skips_in_row >= options->max_skips) {
@@ -93,6 +98,16 @@ static bool save_if_due(Loop *loop, int64_t step, bool stops, bool asked, Error 
     return saver_start(&loop->saver, step, err);
 }
 
+static void show_profile(const Loop *loop) {
+    if (!loop->run->options.json) {
+        profile_print(loop->profile);
+        return;
+    }
+    Json *line = metrics_line(loop->saver.saved_step);
+    profile_put(loop->profile, line);
+    json_print(line);
+}
+
 static bool conclude(const Loop *loop, bool ok, const char *reason, int *status, Error *err) {
     const Run *run = loop->run;
     const int64_t saved = loop->saver.saved_step;
@@ -117,7 +132,8 @@ bool run_steps(Run *run, int *status, Error *err) {
                  {&run->trainer, dataset_vocab(&run->data), run->data.digest, &run->metrics, run->first_step - 1}};
     Decision decision = {0};
     watch_mark_in(options->ckpt);
-    bool ok = run->first_step || !options->ckpt_initial || saver_start(&loop.saver, -1, err);
+    bool ok = (!options->profile || (loop.profile = profile_new(run->ranks.device, err))) &&
+              (run->first_step || !options->ckpt_initial || saver_start(&loop.saver, -1, err));
     for (int64_t step = run->first_step; ok && !decision.pause && step < end; step++) {
         const double started = clock_seconds();
         ok = take_step(&loop, step, step == end - 1, err);
@@ -129,5 +145,7 @@ bool run_steps(Run *run, int *status, Error *err) {
     }
     ok = ok && ranks_agree(&run->ranks, saver_collect(&loop.saver, true, err), err);
     saver_free(&loop.saver);
+    if (ok && loop.profile && !run->ranks.rank) show_profile(&loop);
+    profile_free(loop.profile);
     return conclude(&loop, ok, decision.pause, status, err);
 }

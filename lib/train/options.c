@@ -118,6 +118,7 @@ const Option TRAIN_OPTIONS[] = {
     OPTIONS_DEVICE(TrainOptions),
     SETTING(FLAG, tune, "tune", NULL, "time the GPU's ways to multiply, and keep the fastest with the run"),
     PASSING(FLAG, device.no_graphs, "no-graphs", NULL, "launch each kernel by itself, not in a CUDA graph"),
+    PASSING(FLAG, profile, "profile", NULL, "time each operation, and print a table at the end"),
     PASSING(FLAG, dry_run, "dry-run", NULL, "print the plan and write nothing"),
     PASSING(FLAG, json, "json", NULL, "print the metrics, or the plan of a dry run, as JSON"),
     OPTION_QUIET(TrainOptions),

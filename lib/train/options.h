@@ -48,7 +48,7 @@ typedef struct {
     DeviceOptions device;
     RankOptions ranks;
     int64_t zero;
-    bool tune, dry_run, json, quiet;
+    bool tune, profile, dry_run, json, quiet;
 } TrainOptions;
 
 extern const Option TRAIN_OPTIONS[];

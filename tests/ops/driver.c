@@ -1,5 +1,6 @@
 /* Usage: ops-driver [MODULE [PRECISION [PATTERN]]]
-   Tests the back end in a module, or with none, the CPU's on every instruction set that this processor has.
+   Tests the back end in a module, or with none, the CPU's on every instruction set that this processor has,
+   in fp32 and bf16.
    PATTERN, with * and ?, chooses tests by name. */
 #include "kernels/cpu/cpu.h"
 #include "model/device.h"
@@ -52,10 +53,11 @@ int main(int argc, char **argv) {
     module = argc > 1 ? argv[1] : NULL;
 
     CpuInstructionSet sets[CPU_INSTRUCTION_SETS];
-    int failures = 0, count = cpu_instruction_sets(sets);
-    for (int i = 0; i < (module ? 1 : count); i++) {
+    int failures = module ? run_all() : 0;
+    for (int i = 0; !module && i < cpu_instruction_sets(sets); i++) {
         instruction_set = sets[i];
-        failures += run_all();
+        if (instruction_set.fp32) precision = PRECISION_FP32, failures += run_all();
+        precision = PRECISION_BF16, failures += run_all();
     }
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }

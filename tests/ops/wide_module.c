@@ -1,11 +1,11 @@
-/* The CPU operations with AVX-512's vector width and tiles, but none of its instructions, as a loadable module. So any
-   machine tests that geometry, and the loading of modules. */
+/* The CPU operations with AVX-512's vector width, tiles and pairs of bf16, but none of its instructions, as a loadable
+   module. So any machine tests that geometry, and the loading of modules. */
 #include "kernels/cpu/cpu.h"
 
-extern const DeviceOps cpu_ops_wide;
+extern const DeviceOps cpu_ops_wide, cpu_ops_wide_dots;
 
 static Device *open_wide(const DeviceRequest *request, Error *err) {
-    return cpu_open_with(&(CpuInstructionSet){"16 lanes in plain C", &cpu_ops_wide}, request, err);
+    return cpu_open_with(&(CpuInstructionSet){"16 lanes in plain C", &cpu_ops_wide, &cpu_ops_wide_dots}, request, err);
 }
 
 const DeviceModule lmpipe_device_module = {DEVICE_MODULE_VERSION, open_wide};

@@ -1,7 +1,21 @@
-/* The gradient's norm and the AdamW update: one pass over memory each. */
+/* The passes over all parameters: making the working weights, the gradient's norm, and the AdamW update. */
 #include "kernels/cpu/ops/kernels.h"
 
 enum { SUM_PARTS = 256, SUM_RUN = 1024, UPDATE_STRIDE = 1 << 15 };
+
+typedef struct {
+    Real *reals;
+    const float *floats;
+} Narrowing;
+
+static void narrow_range(const void *context, int64_t begin, int64_t end) {
+    const Narrowing *job = context;
+    reals_from_floats(job->reals + begin, job->floats + begin, end - begin);
+}
+
+void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t count) {
+    if (reals != floats) cpu_run_ranges(device, count, UPDATE_STRIDE, narrow_range, &(Narrowing){reals, floats});
+}
 
 typedef struct {
     const float *values;
@@ -50,7 +64,7 @@ static void update_range(const void *context, int64_t begin, int64_t end) {
         vec_store_some(span.first_moment + i, m, left);
         vec_store_some(span.second_moment + i, v, left);
         vec_store_some(span.weights + i, w, left);
-        if (span.working != span.weights) vec_store_some((float *)span.working + i, w, left);
+        if (span.working != span.weights) reals_store(span.working, i, w, left);
     }
 }
 

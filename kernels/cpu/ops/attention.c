@@ -20,21 +20,26 @@ typedef struct {
 /* One head of one row or strand. Offsets into qkv hold for its gradient too, and likewise for out. */
 typedef struct {
     int64_t qkv_at, qkv_stride, out_at, out_stride;
-    Matrix q, k, v; /* (position, head_size) */
+    Matrix q, k, v; /* (position, head_size), of reals */
     Strand strand;  /* a row is one with a single stretch */
 } HeadView;
 
-static int64_t thread_floats(int64_t head_size) {
-    return 2L * TILE_FLOATS + 5L * QUERIES * round_up(head_size, QUERIES);
+/* The backward pass keeps a head's keys and values, and their gradients, as dense floats. */
+static int64_t thread_floats(int64_t head_size, int64_t backward_length) {
+    return 2L * TILE_FLOATS + (5L * QUERIES + KEYS + 4 * backward_length) * round_up(head_size, QUERIES);
+}
+
+static float *scratch_of(const Job *job, int thread) {
+    return job->scratch + thread * thread_floats(job->op->head_size, job->grad ? job->op->length : 0);
 }
 
 int64_t cpu_attention_floats(const Device *device, const Extent *extent) {
-    return cpu_threads(device) * thread_floats(extent->width / extent->heads);
+    return cpu_threads(device) * thread_floats(extent->width / extent->heads, extent->backward ? extent->length : 0);
 }
 
 /* The cache is (head, key or value, position, head_size), so that one head's keys are read in a single sweep. */
-static float *cached(const Job *job, int64_t head, int64_t which) {
-    return (float *)job->cache->entries + (2 * head + which) * job->cache->capacity * job->op->head_size;
+static Real *cached(const Job *job, int64_t head, int64_t which) {
+    return (Real *)job->cache->entries + (2 * head + which) * job->cache->capacity * job->op->head_size;
 }
 
 static HeadView view_of(const Job *job, int64_t row_and_head) {
@@ -48,10 +53,9 @@ static HeadView view_of(const Job *job, int64_t row_and_head) {
                      .qkv_stride = 3 * width,
                      .out_at = first_token * width + head * op->head_size,
                      .out_stride = width};
-    const float *q = (const float *)op->qkv + view.qkv_at;
-    view.q = by_rows(q, view.qkv_stride);
-    view.k = job->cache ? by_rows(cached(job, head, 0), op->head_size) : by_rows(q + width, view.qkv_stride);
-    view.v = job->cache ? by_rows(cached(job, head, 1), op->head_size) : by_rows(q + 2 * width, view.qkv_stride);
+    view.q = reals_by_rows((const Real *)op->qkv + view.qkv_at, view.qkv_stride);
+    view.k = job->cache ? reals_by_rows(cached(job, head, 0), op->head_size) : matrix_from(view.q, 0, width);
+    view.v = job->cache ? reals_by_rows(cached(job, head, 1), op->head_size) : matrix_from(view.q, 0, 2 * width);
     view.strand = strand;
     return view;
 }
@@ -77,20 +81,34 @@ static bool next_keys(const Strand *strand, int64_t queries, KeyTile *tile) {
     return false;
 }
 
-static Matrix rows_transposed(Matrix matrix, int64_t first) {
-    return by_columns(matrix.data + first * matrix.row_stride, matrix.row_stride);
+/* Copies rows of reals, from `first`, to rows of floats that are padded with zeros to `stride`. */
+static Matrix widen(float *to, int64_t stride, Matrix from, int64_t first, int64_t rows, int64_t depth) {
+    for (int64_t i = 0; i < rows; i++) {
+        floats_from_reals(to + i * stride, matrix_from(from, first + i, 0).data, depth);
+        if (stride > depth) floats_zero(to + i * stride + depth, stride - depth);
+    }
+    return by_rows(to, stride);
 }
 
-/* tile (keys x QUERIES) = left[first_key ...] right */
-static void tile_product(float *tile, Matrix left, int64_t first_key, int64_t keys, const float *right, int64_t depth) {
+/* The same without a copy, where they are floats already. */
+static Matrix as_floats(float *spare, Matrix from, int64_t first, int64_t rows, int64_t depth) {
+    return REALS_ARE_FLOATS ? matrix_from(from, first, 0) : widen(spare, depth, from, first, rows, depth);
+}
+
+/* tile (keys x QUERIES) = left right */
+static void tile_product(float *tile, Matrix left, int64_t keys, const float *right, int64_t depth) {
+    gemm_in_cache((Product){keys, QUERIES, depth, left, by_rows(right, QUERIES), tile, QUERIES});
+}
+
+/* sum (depth x QUERIES) += left^T tile */
+static void gather_product(float *sum, Matrix left, int64_t keys, const float *tile, int64_t depth) {
     gemm_in_cache(
-        (Product){keys, QUERIES, depth, matrix_from(left, first_key, 0), by_rows(right, QUERIES), tile, QUERIES, {0}});
+        accumulating((Product){depth, QUERIES, keys, transposed(left), by_rows(tile, QUERIES), sum, QUERIES}));
 }
 
-/* sum (depth x QUERIES) += left[first_key ...]^T tile */
-static void gather_product(float *sum, Matrix left, int64_t first_key, int64_t keys, const float *tile, int64_t depth) {
-    gemm_in_cache(accumulating(
-        (Product){depth, QUERIES, keys, rows_transposed(left, first_key), by_rows(tile, QUERIES), sum, QUERIES, {0}}));
+/* sum (keys x depth) += tile right, where `sum` has the stride of `right` */
+static void scatter_product(float *sum, const float *tile, int64_t keys, int64_t queries, Matrix right, int64_t depth) {
+    gemm_in_cache(accumulating((Product){keys, depth, queries, by_rows(tile, QUERIES), right, sum, right.row_stride}));
 }
 
 /* Hides each key from the queries before it. The tile's first key lies `lead` positions after its first query. */
@@ -111,6 +129,10 @@ static void drop_tile(float *tile, const Attention *op, int64_t row_and_head, in
     }
 }
 
+static void scale_column(float *sum, int64_t depth, Vec factor) {
+    for (int64_t d = 0; d < depth; d++) vec_store(sum + d * QUERIES, vec_load(sum + d * QUERIES) * factor);
+}
+
 /* Turns scores into weights relative to the new running maximum, and rescales what was summed under the old one. */
 static void softmax_step(float *scores, int64_t keys, float scale, Vec *peak, Vec *total, float *sum, int64_t depth) {
     for (int v = 0; v < QUERY_VECS; v++, scores += LANES, sum += LANES) {
@@ -122,42 +144,40 @@ static void softmax_step(float *scores, int64_t keys, float scale, Vec *peak, Ve
             added += weight;
         }
         Vec shrink = vec_exp((peak[v] - top) * scale);
-        for (int64_t d = 0; d < depth; d++) vec_store(sum + d * QUERIES, vec_load(sum + d * QUERIES) * shrink);
+        scale_column(sum, depth, shrink);
         total[v] = vec_fma(total[v], shrink, added);
         peak[v] = top;
     }
 }
 
-/* Writes the first `queries` columns of `sum` as rows, each times its factor. */
-static void store_transposed(float *to, int64_t stride, const float *sum, const Vec *factors, int64_t queries,
-                             int64_t depth) {
-    for (int64_t query = 0; query < queries; query++) {
-        float factor = factors ? factors[query / LANES][query % LANES] : 1;
-        for (int64_t d = 0; d < depth; d++) to[query * stride + d] = sum[d * QUERIES + query] * factor;
-    }
+/* Writes the first `queries` columns of `sum` as rows. */
+static void store_transposed(Real *to, int64_t stride, const float *sum, int64_t queries, int64_t depth, float *spare) {
+    gemm_pack(spare, depth, by_columns(sum, QUERIES), queries, depth);
+    for (int64_t query = 0; query < queries; query++)
+        reals_from_floats(to + query * stride, spare + query * depth, depth);
 }
 
 static void forward_queries(const Job *job, int64_t row_and_head, int64_t first, int thread) {
     const Attention *op = job->op;
     const HeadView head = view_of(job, row_and_head);
     const int64_t depth = op->head_size, queries = min64(QUERIES, head.strand.count - first);
-    float *scores = job->scratch + thread * thread_floats(depth), *q_t = scores + TILE_FLOATS,
-          *sum = q_t + depth * QUERIES;
+    float *scores = scratch_of(job, thread), *q_t = scores + TILE_FLOATS, *sum = q_t + depth * QUERIES,
+          *spare = sum + depth * QUERIES;
 
-    Vec peak[QUERY_VECS], total[QUERY_VECS] = {{0}}, inverse[QUERY_VECS];
+    Vec peak[QUERY_VECS], total[QUERY_VECS] = {{0}};
     for (int v = 0; v < QUERY_VECS; v++) peak[v] = vec_splat(-INFINITY);
-    gemm_pack(q_t, QUERIES, rows_transposed(head.q, first), depth, queries);
+    gemm_pack(q_t, QUERIES, transposed(as_floats(spare, head.q, first, queries, depth)), depth, queries);
     floats_zero(sum, depth * QUERIES);
     for (KeyTile keys = {0}; next_keys(&head.strand, first + queries, &keys);) {
-        tile_product(scores, head.k, keys.slot, keys.count, q_t, depth);
+        tile_product(scores, as_floats(spare, head.k, keys.slot, keys.count, depth), keys.count, q_t, depth);
         mask_future(scores, keys.count, keys.lead - first);
         softmax_step(scores, keys.count, op->scale, peak, total, sum, depth);
         drop_tile(scores, op, row_and_head, keys.slot, keys.count, first);
-        gather_product(sum, head.v, keys.slot, keys.count, scores, depth);
+        gather_product(sum, as_floats(spare, head.v, keys.slot, keys.count, depth), keys.count, scores, depth);
     }
-    for (int v = 0; v < QUERY_VECS; v++) inverse[v] = 1 / total[v];
-    store_transposed((float *)op->out + head.out_at + first * head.out_stride, head.out_stride, sum, inverse, queries,
-                     depth);
+    for (int v = 0; v < QUERY_VECS; v++) scale_column(sum + (int64_t)v * LANES, depth, 1 / total[v]);
+    store_transposed((Real *)op->out + head.out_at + first * head.out_stride, head.out_stride, sum, queries, depth,
+                     spare);
     for (int64_t i = 0; !job->cache && i < queries; i++) {
         op->log_sums[row_and_head * op->length + first + i] =
             peak[i / LANES][i % LANES] * op->scale + logf(total[i / LANES][i % LANES]);
@@ -191,55 +211,46 @@ static void backward_head(void *context, int64_t task, int thread) {
     const Attention *op = job->op;
     const HeadView head = view_of(job, task);
     const int64_t depth = op->head_size, padded = round_up(depth, QUERIES), stride = head.qkv_stride,
-                  block = padded * QUERIES;
-    const Matrix d_out = by_rows((const float *)job->grad->d_out + head.out_at, head.out_stride);
-    float *d_q = (float *)job->grad->d_qkv + head.qkv_at, *d_k = d_q + stride / 3, *d_v = d_k + stride / 3;
-    float *scores = job->scratch + thread * thread_floats(depth), *d_scores = scores + TILE_FLOATS;
-    float *q_t = d_scores + TILE_FLOATS, *d_out_t = q_t + block, *d_q_t = d_out_t + block;
-    float *q_rows = d_q_t + block, *d_out_rows = q_rows + block;
+                  block = padded * QUERIES, whole = padded * op->length;
+    const Matrix d_out = reals_by_rows((const Real *)job->grad->d_out + head.out_at, head.out_stride);
+    Real *d_q = (Real *)job->grad->d_qkv + head.qkv_at;
+    float *scores = scratch_of(job, thread), *d_scores = scores + TILE_FLOATS;
+    float *q_t = d_scores + TILE_FLOATS, *d_out_t = q_t + block, *d_q_t = d_out_t + block, *rows = d_q_t + block;
+    float *d_k = rows + 2 * block, *d_v = d_k + whole;
+    const Matrix k = widen(d_v + whole, padded, head.k, 0, op->length, depth),
+                 v = widen(d_v + 2 * whole, padded, head.v, 0, op->length, depth);
 
+    floats_zero(d_k, 2 * whole);
     for (int64_t first = 0; first < op->length; first += QUERIES) {
         const int64_t queries = min64(QUERIES, op->length - first);
         float log_sums[QUERIES] = {0}, deltas[QUERIES] = {0};
         for (int64_t i = 0, t = first; i < queries; i++, t++) {
             log_sums[i] = op->log_sums[task * op->length + t];
-            deltas[i] = floats_dot(d_out.data + t * head.out_stride,
-                                   (const float *)op->out + head.out_at + t * head.out_stride, depth);
-            floats_zero(d_k + t * stride, depth);
-            floats_zero(d_v + t * stride, depth);
+            deltas[i] = reals_dot(matrix_from(d_out, t, 0).data,
+                                  (const Real *)op->out + head.out_at + t * head.out_stride, depth);
         }
-        gemm_pack(q_rows, padded, matrix_from(head.q, first, 0), queries, depth);
-        gemm_pack(d_out_rows, padded, matrix_from(d_out, first, 0), queries, depth);
-        gemm_pack(q_t, QUERIES, by_columns(q_rows, padded), depth, queries);
-        gemm_pack(d_out_t, QUERIES, by_columns(d_out_rows, padded), depth, queries);
+        const Matrix q_rows = widen(rows, padded, head.q, first, queries, depth),
+                     d_out_rows = widen(rows + block, padded, d_out, first, queries, depth);
+        gemm_pack(q_t, QUERIES, transposed(q_rows), depth, queries);
+        gemm_pack(d_out_t, QUERIES, transposed(d_out_rows), depth, queries);
         floats_zero(d_q_t, depth * QUERIES);
         for (int64_t key = 0, end = first + queries; key < end; key += KEYS) {
-            int64_t keys = min64(KEYS, end - key);
-            tile_product(scores, head.k, key, keys, q_t, depth);
-            tile_product(d_scores, head.v, key, keys, d_out_t, depth);
+            const int64_t keys = min64(KEYS, end - key);
+            tile_product(scores, matrix_from(k, key, 0), keys, q_t, depth);
+            tile_product(d_scores, matrix_from(v, key, 0), keys, d_out_t, depth);
             mask_future(scores, keys, key - first);
             drop_tile(d_scores, op, task, key, keys, first);
             softmax_backward(scores, d_scores, keys, op->scale, log_sums, deltas);
             drop_tile(scores, op, task, key, keys, first);
-            gemm_in_cache(accumulating((Product){keys,
-                                                 depth,
-                                                 queries,
-                                                 by_rows(scores, QUERIES),
-                                                 by_rows(d_out_rows, padded),
-                                                 d_v + key * stride,
-                                                 stride,
-                                                 {0}}));
-            gemm_in_cache(accumulating((Product){keys,
-                                                 depth,
-                                                 queries,
-                                                 by_rows(d_scores, QUERIES),
-                                                 by_rows(q_rows, padded),
-                                                 d_k + key * stride,
-                                                 stride,
-                                                 {0}}));
-            gather_product(d_q_t, head.k, key, keys, d_scores, depth);
+            scatter_product(d_v + key * padded, scores, keys, queries, d_out_rows, depth);
+            scatter_product(d_k + key * padded, d_scores, keys, queries, q_rows, depth);
+            gather_product(d_q_t, matrix_from(k, key, 0), keys, d_scores, depth);
         }
-        store_transposed(d_q + first * stride, stride, d_q_t, NULL, queries, depth);
+        store_transposed(d_q + first * stride, stride, d_q_t, queries, depth, rows);
+    }
+    for (int64_t t = 0; t < op->length; t++) {
+        reals_from_floats(d_q + t * stride + stride / 3, d_k + t * padded, depth);
+        reals_from_floats(d_q + t * stride + stride / 3 * 2, d_v + t * padded, depth);
     }
 }
 
@@ -252,13 +263,13 @@ static void forward_one_query(const Job *job, int64_t strand_and_head, int64_t q
     const Attention *op = job->op;
     const HeadView head = view_of(job, strand_and_head);
     const int64_t depth = op->head_size;
-    const float *q = head.q.data + query * head.qkv_stride;
-    float *scores = job->scratch + thread * thread_floats(depth), *sum = scores + TILE_FLOATS;
+    float *scores = scratch_of(job, thread), *sum = scores + TILE_FLOATS;
     float peak = -INFINITY, total = 0;
     floats_zero(sum, depth);
     for (KeyTile tile = {0}; next_keys(&head.strand, query + 1, &tile);) {
         const int64_t first = tile.slot, keys = tile.count;
-        gemm_few_rows((Product){1, keys, depth, by_rows(q, depth), rows_transposed(head.k, first), scores, keys, {0}});
+        gemm_few_rows((Product){1, keys, depth, matrix_from(head.q, query, 0),
+                                transposed(matrix_from(head.k, first, 0)), scores, keys});
         float top = peak;
         for (int64_t key = 0; key < keys; key++) top = scores[key] > top ? scores[key] : top;
         for (int64_t key = 0; key < keys; key += LANES) {
@@ -269,11 +280,13 @@ static void forward_one_query(const Job *job, int64_t strand_and_head, int64_t q
         total *= shrink;
         peak = top;
         for (int64_t key = 0; key < keys; key++) {
-            floats_add_scaled(sum, head.v.data + (first + key) * depth, scores[key], depth);
+            floats_add_reals(sum, matrix_from(head.v, first + key, 0).data, scores[key], depth);
             total += scores[key];
         }
     }
-    for (int64_t d = 0; d < depth; d++) ((float *)op->out)[head.out_at + query * head.out_stride + d] = sum[d] / total;
+    for (int64_t d = 0; d < depth; d += LANES)
+        reals_store(op->out, head.out_at + query * head.out_stride + d, vec_load_some(sum + d, depth - d) / total,
+                    depth - d);
 }
 
 static void forward_strand(void *context, int64_t task, int thread) {
@@ -292,9 +305,9 @@ static void join_cache(const void *context, int64_t begin, int64_t end) {
     const Attention *op = job->op;
     for (int64_t t = begin; t < end; t++) {
         for (int64_t i = 0; i < 2 * op->heads; i++) { /* this token's keys, then its values */
-            const float *from = (const float *)op->qkv + ((3 * t + 1) * op->heads + i) * op->head_size;
-            floats_copy(cached(job, i % op->heads, i / op->heads) + job->cache->slots[t] * op->head_size, from,
-                        op->head_size);
+            const Real *from = (const Real *)op->qkv + ((3 * t + 1) * op->heads + i) * op->head_size;
+            memcpy(cached(job, i % op->heads, i / op->heads) + job->cache->slots[t] * op->head_size, from,
+                   (size_t)op->head_size * sizeof *from);
         }
     }
 }

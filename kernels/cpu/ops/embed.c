@@ -7,10 +7,11 @@ static int64_t position_of(const Embed *op, int64_t token) {
 static void embed_tokens(const void *context, int64_t begin, int64_t end) {
     const Embed *op = context;
     for (int64_t t = begin; t < end; t++) {
-        float *out = (float *)op->out + t * op->width;
-        floats_copy(out, (const float *)op->token_table + op->ids[t] * op->width, op->width);
-        if (op->position_table)
-            floats_add_scaled(out, (const float *)op->position_table + position_of(op, t) * op->width, 1, op->width);
+        for (int64_t i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
+            Vec x = reals_load(op->token_table, op->ids[t] * op->width + i, left);
+            if (op->position_table) x += reals_load(op->position_table, position_of(op, t) * op->width + i, left);
+            reals_store(op->out, t * op->width + i, x, left);
+        }
     }
 }
 
@@ -28,10 +29,10 @@ static void scatter_columns(const void *context, int64_t begin, int64_t end) {
     const Embed *op = ((const Backward *)context)->op;
     const EmbedGrad *grad = ((const Backward *)context)->grad;
     for (int64_t t = 0; t < op->rows * op->length; t++) {
-        const float *d_out = (const float *)grad->d_out + t * op->width + begin;
-        floats_add_scaled(grad->d_token_table + op->ids[t] * op->width + begin, d_out, 1, end - begin);
+        const Real *d_out = (const Real *)grad->d_out + t * op->width + begin;
+        floats_add_reals(grad->d_token_table + op->ids[t] * op->width + begin, d_out, 1, end - begin);
         if (op->position_table)
-            floats_add_scaled(grad->d_position_table + position_of(op, t) * op->width + begin, d_out, 1, end - begin);
+            floats_add_reals(grad->d_position_table + position_of(op, t) * op->width + begin, d_out, 1, end - begin);
     }
 }
 

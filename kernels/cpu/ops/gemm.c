@@ -1,8 +1,9 @@
-#include "kernels/cpu/ops/gemm.h"
+/* Products in blocks and tiles, whose operands are words. */
+#include "kernels/cpu/ops/panels.h"
 
 #include "base/arith.h"
 
-enum { LINE_FLOATS = 16, BAND = 8 };
+enum { LINE_REALS = 64 / sizeof(Real) };
 
 /* One tile, all TILE_COLUMNS wide. `rows` is a constant wherever this is inlined, so the sums stay in registers. */
 ALWAYS_INLINE void tile_of(const int rows, const Product *p) {
@@ -21,8 +22,8 @@ ALWAYS_INLINE void tile_of(const int rows, const Product *p) {
 #pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
             Vec factor = vec_splat(a[i * a_row]);
-            left[i] = vec_fma(factor, b_left, left[i]);
-            right[i] = vec_fma(factor, b_right, right[i]);
+            left[i] = vec_dot(factor, b_left, left[i]);
+            right[i] = vec_dot(factor, b_right, right[i]);
         }
     }
     const float *addend = p->addend.data;
@@ -67,21 +68,21 @@ static void tile_narrow(const Product *p) {
 
 /* Walks the cache lines of the strip of A that comes next, a few for every tile of this one. */
 typedef struct {
-    const float *run;
+    const Real *run;
     int64_t runs_left, run_stride, run_length, at, lines_per_tile;
 } Prefetcher;
 
 static Prefetcher prefetcher_for(Matrix strip, int64_t rows, int64_t depth, int64_t tiles) {
     Prefetcher ahead = strip.column_stride == 1 ? (Prefetcher){strip.data, rows, strip.row_stride, depth, 0, 0}
                                                 : (Prefetcher){strip.data, depth, strip.column_stride, rows, 0, 0};
-    ahead.lines_per_tile = ceil_div(ahead.runs_left * ceil_div(ahead.run_length, LINE_FLOATS), tiles);
+    ahead.lines_per_tile = ceil_div(ahead.runs_left * ceil_div(ahead.run_length, LINE_REALS), tiles);
     return ahead;
 }
 
 ALWAYS_INLINE void prefetch_some(Prefetcher *ahead) {
     for (int64_t i = 0; i < ahead->lines_per_tile && ahead->runs_left; i++) {
         __builtin_prefetch(ahead->run + ahead->at, 0, 2);
-        ahead->at += LINE_FLOATS;
+        ahead->at += LINE_REALS;
         if (ahead->at >= ahead->run_length && --ahead->runs_left) ahead->at = 0, ahead->run += ahead->run_stride;
     }
 }
@@ -90,94 +91,49 @@ ALWAYS_INLINE void prefetch_some(Prefetcher *ahead) {
 static void tiles(const Product *p, int64_t a_step, int64_t b_step, Prefetcher ahead) {
     for (int64_t row = 0; row < p->m; row += TILE_ROWS) {
         Product tile = product_part(*p, row, 0, min64(TILE_ROWS, p->m - row), TILE_COLUMNS);
-        tile.a.data = p->a.data + row / TILE_ROWS * a_step;
+        tile.a.data = (const float *)p->a.data + row / TILE_ROWS * a_step;
         for (int64_t left = p->n;; left -= TILE_COLUMNS) {
             prefetch_some(&ahead);
             tile.n = min64(TILE_COLUMNS, left);
             (tile.n < TILE_COLUMNS ? tile_narrow : tile.m < TILE_ROWS ? tile_short : tile_full)(&tile);
             if (left <= TILE_COLUMNS) break;
-            tile.b.data += b_step;
+            tile.b.data = (const float *)tile.b.data + b_step;
             tile.c += TILE_COLUMNS;
-            if (tile.addend.data) tile.addend.data += TILE_COLUMNS;
+            if (tile.addend.data) tile.addend.data = (const float *)tile.addend.data + TILE_COLUMNS;
         }
     }
 }
 
+#ifndef BF16
 void gemm_in_cache(Product p) { tiles(&p, TILE_ROWS * p.a.row_stride, TILE_COLUMNS, (Prefetcher){0}); }
+#endif
 
-void gemm_pack(float *to, int64_t stride, Matrix from, int64_t rows, int64_t columns) {
-    int64_t done_rows = 0, done_columns = 0;
-    if (from.column_stride != 1) {
-        done_rows = rows / 4 * 4, done_columns = columns / 4 * 4;
-        for (int64_t i = 0; i < done_rows; i += 4) {
-            for (int64_t j = 0; j < done_columns; j += 4) {
-                floats_transpose4(to + i * stride + j, stride, from.data + i + j * from.column_stride,
-                                  from.column_stride);
-            }
-        }
-    }
-    for (int64_t i = done_columns == stride ? done_rows : 0; i < rows; i++) {
-        const float *row = from.data + i * from.row_stride;
-        int64_t j = i < done_rows ? done_columns : 0;
-        for (; from.column_stride == 1 && j + LANES <= columns; j += LANES)
-            vec_store(to + i * stride + j, vec_load(row + j));
-        for (; j < stride; j++) to[i * stride + j] = j < columns ? row[j * from.column_stride] : 0;
-    }
-}
-
-/* Cuts a matrix into panels of `width` columns, each dense, one after the other. It goes through the source in bands of
-   rows, so that both reads and writes come in runs, and asks for each band while it copies the one before. */
-ALWAYS_INLINE void pack_panels(float *to, const int width, Matrix from, int64_t depth, int64_t columns) {
-    const int64_t whole = from.column_stride == 1 ? columns / width * width : 0,
-                  banded = whole ? depth / BAND * BAND : 0;
-    for (int64_t k = 0; k < banded; k += BAND) {
-        const int64_t ahead = k + BAND < banded ? BAND * from.row_stride : 0;
-        for (int64_t j = 0; j < whole; j += width) {
-            const float *source = from.data + k * from.row_stride + j;
-            float *target = to + j * depth + k * width;
-#pragma GCC unroll 8
-            for (int i = 0; i < BAND; i++, source += from.row_stride, target += width) {
-                if (width == TILE_COLUMNS) {
-                    __builtin_prefetch(source + ahead);
-                    vec_store(target, vec_load(source));
-                    vec_store(target + LANES, vec_load(source + LANES));
-                } else {
-                    memcpy(target, source, width * sizeof *to);
-                }
-            }
-        }
-    }
-    for (int64_t j = 0; j < columns; j += width) {
-        int64_t done = j < whole ? banded : 0;
-        if (done < depth)
-            gemm_pack(to + j * depth + done * width, width, matrix_from(from, done, j), depth - done,
-                      min64(width, columns - j));
-    }
-}
-
-/* A product whose b fits one block. A by rows is read in place: its elements are broadcast one at a time anyway. */
+/* A product whose b fits one block. Floats of A by rows are read in place: they are broadcast one at a time anyway. */
 static void gemm_block(Product p, float *scratch) {
     float *packed_b = scratch, *packed_a = scratch + (int64_t)GEMM_DEPTH * GEMM_COLUMNS;
-    pack_panels(packed_b, TILE_COLUMNS, p.b, p.k, p.n);
-    int64_t strip_tiles = GEMM_STRIP / TILE_ROWS * ceil_div(p.n, TILE_COLUMNS);
+    const int64_t words = ceil_div(p.k, WORD_REALS), strip_tiles = GEMM_STRIP / TILE_ROWS * ceil_div(p.n, TILE_COLUMNS);
+    p.b.column_stride == 1 ? pack_across(packed_b, TILE_COLUMNS, p.b, p.k, p.n)
+                           : pack_transposing(packed_b, transposed(p.b), p.k, p.n, packed_a);
     for (int64_t row = 0; row < p.m; row += GEMM_STRIP) {
         Product strip = product_part(p, row, 0, min64(GEMM_STRIP, p.m - row), p.n);
-        strip.b = by_rows(packed_b, TILE_COLUMNS);
-        int64_t a_step = TILE_ROWS * p.a.row_stride, next = row + GEMM_STRIP;
+        strip.b = by_rows(packed_b, TILE_COLUMNS), strip.k = words;
         if (p.a.column_stride != 1) {
-            pack_panels(packed_a, TILE_ROWS, by_rows(strip.a.data, p.a.column_stride), p.k, strip.m);
+            pack_across(packed_a, TILE_ROWS, transposed(strip.a), p.k, strip.m);
             strip.a = by_columns(packed_a, TILE_ROWS);
-            a_step = TILE_ROWS * p.k;
+        } else {
+            strip.a = rows_as_words(strip.a, strip.m, p.k, packed_a);
         }
+        const int64_t next = row + GEMM_STRIP;
         Prefetcher ahead = {0};
         if (next < p.m)
             ahead = prefetcher_for(matrix_from(p.a, next, 0), min64(GEMM_STRIP, p.m - next), p.k, strip_tiles);
-        tiles(&strip, a_step, TILE_COLUMNS * p.k, ahead);
+        tiles(&strip, TILE_ROWS * (p.a.column_stride == 1 ? strip.a.row_stride : words), TILE_COLUMNS * words, ahead);
     }
 }
 
-void gemm(Product p, float *scratch) {
-    int64_t depth = ceil_div(p.k, ceil_div(p.k, GEMM_DEPTH)); /* equal blocks, with no thin one at the end */
+void gemm_reals(Product p, float *scratch) {
+    /* Equal blocks, with no thin one at the end. */
+    const int64_t depth = round_up(ceil_div(p.k, ceil_div(p.k, (int64_t)GEMM_DEPTH * WORD_REALS)), WORD_REALS);
     for (int64_t column = 0; column < p.n; column += GEMM_COLUMNS) {
         for (int64_t k = 0; k < p.k; k += depth) {
             Product block = product_part(p, 0, column, p.m, min64(GEMM_COLUMNS, p.n - column));
@@ -185,32 +141,6 @@ void gemm(Product p, float *scratch) {
             block.a = matrix_from(block.a, 0, k);
             block.b = matrix_from(block.b, k, 0);
             gemm_block(k ? accumulating(block) : block, scratch);
-        }
-    }
-}
-
-void gemm_few_rows(Product p) {
-    enum { STREAMS = 4 }; /* columns of b read side by side, far apart, so that more loads are in flight */
-    int64_t share = ceil_div(p.n, STREAMS);
-    for (int64_t first = 0; first < share; first++) {
-        int64_t columns[STREAMS]; /* past the end, the last is computed again */
-        for (int s = 0; s < STREAMS; s++) columns[s] = min64(first + s * share, p.n - 1);
-        for (int64_t i = 0; i < p.m; i++) {
-            Vec sums[STREAMS] = {{0}};
-            for (int64_t k = 0; k < p.k; k += LANES) {
-                Vec a = vec_load_some(p.a.data + i * p.a.row_stride + k, p.k - k);
-#pragma GCC unroll 4
-                for (int s = 0; s < STREAMS; s++) {
-                    sums[s] =
-                        vec_fma(a, vec_load_some(p.b.data + columns[s] * p.b.column_stride + k, p.k - k), sums[s]);
-                }
-            }
-#pragma GCC unroll 4
-            for (int s = 0; s < STREAMS; s++) {
-                if (first + s * share >= p.n) break;
-                float addend = p.addend.data ? *matrix_from(p.addend, i, columns[s]).data : 0;
-                p.c[i * p.c_stride + columns[s]] = vec_sum(sums[s]) + addend;
-            }
         }
     }
 }

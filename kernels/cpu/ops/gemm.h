@@ -2,26 +2,30 @@
    be cut along m and n, in any way, without changing a bit. */
 #pragma once
 
-#include "kernels/cpu/ops/simd.h"
+#include "kernels/cpu/ops/reals.h"
 
 /* A tile of the result lives in registers: two vectors wide, and as tall as the rest of them allow. */
-enum { TILE_COLUMNS = 2 * LANES, TILE_ROWS = LANES == 16 ? 12 : 6 };
+enum { TILE_VECS = 2, TILE_COLUMNS = TILE_VECS * LANES, TILE_ROWS = LANES == 16 ? 12 : 6 };
+#define EACH_TILE_VEC(v) _Pragma("GCC unroll 4") for (int64_t v = 0; v < TILE_VECS; v++)
 
 /* A block of B (GEMM_DEPTH x GEMM_COLUMNS) stays in the L2 cache while strips of A (GEMM_STRIP rows) stream past it. */
 enum { GEMM_DEPTH = 256, GEMM_COLUMNS = 256, GEMM_STRIP = 48 };
 enum { GEMM_SCRATCH_FLOATS = GEMM_DEPTH * (GEMM_COLUMNS + GEMM_STRIP) };
 
-/* Element (i, j) is data[i * row_stride + j * column_stride]. One of the strides is 1. */
+/* Element (i, j) is element i * row_stride + j * column_stride of `data`. One of the strides is 1. */
 typedef struct {
-    const float *data;
+    const void *data;
     int64_t row_stride, column_stride;
+    int64_t size; /* of an element */
 } Matrix;
 
-static inline Matrix by_rows(const float *data, int64_t stride) { return (Matrix){data, stride, 1}; }
-static inline Matrix by_columns(const float *data, int64_t stride) { return (Matrix){data, 1, stride}; }
+static inline Matrix by_rows(const float *data, int64_t stride) { return (Matrix){data, stride, 1, sizeof *data}; }
+static inline Matrix by_columns(const float *data, int64_t stride) { return (Matrix){data, 1, stride, sizeof *data}; }
+static inline Matrix reals_by_rows(const Real *data, int64_t stride) { return (Matrix){data, stride, 1, sizeof *data}; }
+static inline Matrix transposed(Matrix m) { return (Matrix){m.data, m.column_stride, m.row_stride, m.size}; }
 
 static inline Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
-    matrix.data += row * matrix.row_stride + column * matrix.column_stride;
+    matrix.data = (const char *)matrix.data + (row * matrix.row_stride + column * matrix.column_stride) * matrix.size;
     return matrix;
 }
 
@@ -31,7 +35,7 @@ typedef struct {
     Matrix a, b;
     float *c;
     int64_t c_stride;
-    Matrix addend; /* by rows: nothing, c itself, or a bias with a row stride of 0 */
+    Matrix addend; /* floats by rows: nothing, c itself, or a bias with a row stride of 0 */
 } Product;
 
 /* The same product, added to what c holds. */
@@ -52,19 +56,22 @@ static inline Product product_part(Product p, int64_t row, int64_t column, int64
                      p.addend.data ? matrix_from(p.addend, row, column) : p.addend};
 }
 
-#define gemm PER_ISA(gemm)
-#define gemm_in_cache PER_ISA(gemm_in_cache)
+#define gemm PER_FLOAT_ISA(product)
+#define gemm_in_cache PER_FLOAT_ISA(gemm_in_cache)
+#define gemm_pack PER_FLOAT_ISA(gemm_pack)
+#define gemm_reals PER_ISA(product)
 #define gemm_few_rows PER_ISA(gemm_few_rows)
-#define gemm_pack PER_ISA(gemm_pack)
 
-/* Any size. `scratch` holds GEMM_SCRATCH_FLOATS. */
+/* Any size, for a and b of floats, or of reals. `scratch` holds GEMM_SCRATCH_FLOATS. */
 void gemm(Product product, float *scratch);
+void gemm_reals(Product product, float *scratch);
 
-/* For small operands, which are not worth copying. b is by rows, and readable up to a multiple of TILE_COLUMNS. */
+/* For small floats, which are not worth copying. b is by rows, and readable up to a multiple of TILE_COLUMNS. */
 void gemm_in_cache(Product product);
 
-/* For a few rows of a against b by columns, where reading b is all the work. Its sums are ordered unlike gemm's. */
+/* For reals: a few rows of a against b by columns, where reading b is all the work. Its sums are ordered unlike gemm's.
+ */
 void gemm_few_rows(Product product);
 
-/* Copies rows x columns of a matrix into rows of `stride` floats, and zeroes the rest of each. */
+/* Copies rows x columns of a matrix of floats into rows of `stride` floats, and zeroes the rest of each. */
 void gemm_pack(float *to, int64_t stride, Matrix from, int64_t rows, int64_t columns);

@@ -21,13 +21,14 @@ typedef struct {
 
     /* In the workspace. */
     float *scratch;
-    float *in, *in_t;    /* (count, width) and (width, stride) */
+    Real *in, *in_t;     /* (count, width) and (width, stride) */
     float *peaks, *sums; /* (blocks, stride) */
-    float *logits;       /* (vocab, stride); without gradients, only a block for each thread */
+    float *blocks_made;  /* a block of logits for each thread */
+    Real *logits;        /* (vocab, stride), for the gradients */
     float *d_in_parts;   /* (slices, count, width) */
 } Chunk;
 
-static float *take(float *workspace, int64_t *used, int64_t floats) {
+static void *take(float *workspace, int64_t *used, int64_t floats) {
     float *taken = workspace ? workspace + *used : NULL;
     *used += round_up(floats, DEVICE_ALIGNMENT / sizeof(float));
     return taken;
@@ -44,7 +45,9 @@ static int64_t lay_out(Chunk *chunk, float *workspace, int64_t threads, const Ex
     chunk->peaks = take(workspace, &used, chunk->blocks * most);
     chunk->sums = take(workspace, &used, chunk->blocks * most);
     chunk->d_in_parts = take(workspace, &used, extent->backward ? chunk->slices * most * extent->width : 0);
-    chunk->logits = take(workspace, &used, max64(extent->backward ? extent->vocab : 0, threads * BLOCK) * most);
+    chunk->blocks_made = take(workspace, &used, threads * BLOCK * most);
+    chunk->logits =
+        take(workspace, &used, extent->backward ? extent->vocab * most / (sizeof(float) / sizeof(Real)) : 0);
     return used;
 }
 
@@ -60,12 +63,12 @@ static void cap_logits(float *logits, int64_t count, float cap) {
 }
 
 void cpu_head_logits(Device *device, const Head *op, float *logits) {
-    cpu_linear(device, &(Linear){.out = logits,
-                                 .in = op->in,
-                                 .weight = op->weight,
-                                 .tokens = op->tokens,
-                                 .inputs = op->width,
-                                 .outputs = op->vocab});
+    cpu_linear_to_floats(device, &(Linear){.out = logits,
+                                           .in = op->in,
+                                           .weight = op->weight,
+                                           .tokens = op->tokens,
+                                           .inputs = op->width,
+                                           .outputs = op->vocab});
     cap_logits(logits, op->tokens * op->vocab, op->cap);
 }
 
@@ -78,35 +81,52 @@ static int64_t target_row(const Chunk *chunk, int64_t column, int64_t first) {
     return row >= 0 && row < BLOCK ? row : -1;
 }
 
+static Matrix weight_from(const Head *op, int64_t id) {
+    return reals_by_rows((const Real *)op->weight + id * op->width, op->width);
+}
+
+/* TILE_COLUMNS tokens at a time, so that their peaks and sums stay in registers. */
+static void exponentiate_columns(const Chunk *chunk, int64_t block, const float *logits, int64_t ids, int64_t column) {
+    const int64_t stride = chunk->stride, end = column + ids * stride;
+    const float bend = bend_of(chunk->op);
+    Real *kept = chunk->loss->d_in ? chunk->logits + block * BLOCK * stride : NULL;
+    Vec peaks[TILE_VECS], sums[TILE_VECS];
+    EACH_TILE_VEC(v) peaks[v] = vec_load(logits + column + v * LANES), sums[v] = (Vec){0};
+    for (int64_t at = column; at < end; at += stride) {
+        EACH_TILE_VEC(v) peaks[v] = vec_max(vec_load(logits + at + v * LANES), peaks[v]);
+    }
+    for (int64_t at = column; at < end; at += stride) {
+        EACH_TILE_VEC(v) {
+            const Vec logit = vec_load(logits + at + v * LANES), relative = vec_exp(logit - peaks[v]);
+            sums[v] += relative;
+            if (kept)
+                reals_store(kept, at + v * LANES, bend != 0 ? relative * (1 - bend * logit * logit) : relative, LANES);
+        }
+    }
+    EACH_TILE_VEC(v) {
+        vec_store(chunk->peaks + block * stride + column + v * LANES, peaks[v]);
+        vec_store(chunk->sums + block * stride + column + v * LANES, sums[v]);
+    }
+}
+
 static void exponentiate_block(void *context, int64_t block, int thread) {
     Chunk *chunk = context;
-    const int64_t width = chunk->op->width, stride = chunk->stride;
-    const int64_t first = block * BLOCK, ids = min64(BLOCK, chunk->op->vocab - first);
-    float *logits = chunk->logits + (chunk->loss->d_in ? block : thread) * BLOCK * stride;
-    Matrix weight = by_rows((const float *)chunk->op->weight + first * width, width);
-    gemm((Product){ids, stride, width, weight, by_rows(chunk->in_t, stride), logits, stride, {0}},
-         chunk->scratch + (int64_t)thread * GEMM_SCRATCH_FLOATS);
+    const int64_t stride = chunk->stride, first = block * BLOCK, ids = min64(BLOCK, chunk->op->vocab - first);
+    const bool trains = chunk->loss->d_in;
+    float *logits = trains && REALS_ARE_FLOATS ? (float *)chunk->logits + first * stride
+                                               : chunk->blocks_made + thread * stride * BLOCK;
+    gemm_reals((Product){ids, stride, chunk->op->width, weight_from(chunk->op, first),
+                         reals_by_rows(chunk->in_t, stride), logits, stride},
+               chunk->scratch + (int64_t)thread * GEMM_SCRATCH_FLOATS);
+    for (int64_t at = 0; trains && !REALS_ARE_FLOATS && at < ids * stride; at += LANES)
+        vec_store(logits + at, vec_rounded(vec_load(logits + at)));
     cap_logits(logits, ids * stride, chunk->op->cap);
-
-    const float bend = bend_of(chunk->op);
     for (int64_t j = 0; j < chunk->count; j++) {
         int64_t row = target_row(chunk, j, first);
         if (row >= 0) chunk->target_logits[j] = logits[row * stride + j];
     }
-    float *peaks = chunk->peaks + block * stride, *sums = chunk->sums + block * stride;
-    floats_copy(peaks, logits, stride);
-    floats_zero(sums, stride);
-    for (const float *row = logits; row < logits + ids * stride; row += stride) {
-        for (int64_t j = 0; j < stride; j += LANES)
-            vec_store(peaks + j, vec_max(vec_load(row + j), vec_load(peaks + j)));
-    }
-    for (float *row = logits; row < logits + ids * stride; row += stride) {
-        for (int64_t j = 0; j < stride; j += LANES) {
-            const Vec logit = vec_load(row + j), relative = vec_exp(logit - vec_load(peaks + j));
-            vec_store(row + j, bend != 0 ? relative * (1 - bend * logit * logit) : relative);
-            vec_store(sums + j, vec_load(sums + j) + relative);
-        }
-    }
+    for (int64_t column = 0; column < stride; column += TILE_COLUMNS)
+        exponentiate_columns(chunk, block, logits, ids, column);
 }
 
 /* Joins the blocks' sums into each token's loss. */
@@ -129,7 +149,7 @@ static void finish_losses(const void *context, int64_t begin, int64_t end) {
 }
 
 /* Turns a block into the gradient of its logits: weight (probability - 1 at the target). */
-static void differentiate_block(const Chunk *chunk, int64_t block, float *logits, int64_t ids) {
+static void differentiate_block(const Chunk *chunk, int64_t block, Real *logits, int64_t ids) {
     const int64_t stride = chunk->stride;
     float weights[CHUNK] = {0}, factors[CHUNK];
     for (int64_t j = 0; j < chunk->count; j++) weights[j] = chunk->loss->weights[chunk->tokens[j]];
@@ -137,14 +157,15 @@ static void differentiate_block(const Chunk *chunk, int64_t block, float *logits
         Vec share = vec_exp(vec_load(chunk->peaks + block * stride + j) - vec_load(chunk->log_sums + j));
         vec_store(factors + j, share * vec_load(weights + j));
     }
-    for (float *row = logits; row < logits + ids * stride; row += stride) {
-        for (int64_t j = 0; j < stride; j += LANES) vec_store(row + j, vec_load(row + j) * vec_load(factors + j));
+    for (Real *row = logits; row < logits + ids * stride; row += stride) {
+        for (int64_t j = 0; j < stride; j += LANES)
+            reals_store(row, j, reals_load(row, j, LANES) * vec_load(factors + j), LANES);
     }
     for (int64_t j = 0; j < chunk->count; j++) {
         int64_t row = target_row(chunk, j, block * BLOCK);
-        if (row >= 0)
-            logits[row * stride + j] -=
-                weights[j] * (1 - bend_of(chunk->op) * chunk->target_logits[j] * chunk->target_logits[j]);
+        if (row < 0) continue;
+        const float logit = chunk->target_logits[j], slope = 1 - bend_of(chunk->op) * logit * logit;
+        reals_store(logits, row * stride + j, vec_splat(weights[j] * expm1f(logit - chunk->log_sums[j]) * slope), 1);
     }
 }
 
@@ -155,43 +176,43 @@ static void backward_slice(void *context, int64_t slice, int thread) {
     float *scratch = chunk->scratch + (int64_t)thread * GEMM_SCRATCH_FLOATS;
     for (int64_t block = begin; block < end; block++) {
         const int64_t first = block * BLOCK, ids = min64(BLOCK, chunk->op->vocab - first);
-        float *d_logits = chunk->logits + first * stride;
-        differentiate_block(chunk, block, d_logits, ids);
-        Matrix weight = by_rows((const float *)chunk->op->weight + first * width, width);
-        Product d_weight = {ids,
-                            width,
-                            count,
-                            by_rows(d_logits, stride),
-                            by_rows(chunk->in, width),
-                            chunk->loss->d_weight + first * width,
-                            width,
-                            {0}};
-        Product d_in = {
-            count, width, ids, by_columns(d_logits, stride), weight, chunk->d_in_parts + slice * count * width,
-            width, {0}};
-        gemm(accumulating(d_weight), scratch);
-        gemm(block == begin ? d_in : accumulating(d_in), scratch);
+        differentiate_block(chunk, block, chunk->logits + first * stride, ids);
+        const Matrix d_logits = reals_by_rows(chunk->logits + first * stride, stride);
+        const Product d_weight = {
+            ids, width, count, d_logits, reals_by_rows(chunk->in, width), chunk->loss->d_weight + first * width, width};
+        const Product d_in = {count,
+                              width,
+                              ids,
+                              transposed(d_logits),
+                              weight_from(chunk->op, first),
+                              chunk->d_in_parts + slice * count * width,
+                              width};
+        gemm_reals(accumulating(d_weight), scratch);
+        gemm_reals(block == begin ? d_in : accumulating(d_in), scratch);
     }
 }
 
 static void add_slices(const void *context, int64_t begin, int64_t end) {
     const Chunk *chunk = context;
     const int64_t width = chunk->op->width;
-    for (int64_t slice = 0; slice < chunk->slices; slice++) {
-        for (int64_t j = begin; j < end; j++) {
-            floats_add_scaled((float *)chunk->loss->d_in + chunk->tokens[j] * width,
-                              chunk->d_in_parts + (slice * chunk->count + j) * width, 1, width);
-        }
+    for (int64_t j = begin; j < end; j++) {
+        float *sum = chunk->d_in_parts + j * width;
+        for (int64_t slice = 1; slice < chunk->slices; slice++)
+            floats_add_scaled(sum, sum + slice * chunk->count * width, 1, width);
+        reals_from_floats((Real *)chunk->loss->d_in + chunk->tokens[j] * width, sum, width);
     }
 }
 
 static void score_chunk(Device *device, Chunk *chunk) {
     const int64_t width = chunk->op->width;
     chunk->stride = round_up(chunk->count, TILE_COLUMNS);
-    for (int64_t j = 0; j < chunk->count; j++) {
-        floats_copy(chunk->in + j * width, (const float *)chunk->op->in + chunk->tokens[j] * width, width);
+    for (int64_t j = 0; j < chunk->count; j++)
+        memcpy(chunk->in + j * width, (const Real *)chunk->op->in + chunk->tokens[j] * width,
+               (size_t)width * sizeof(Real));
+    for (int64_t i = 0; i < width; i++) {
+        for (int64_t j = 0; j < chunk->stride; j++)
+            chunk->in_t[i * chunk->stride + j] = j < chunk->count ? chunk->in[j * width + i] : 0;
     }
-    gemm_pack(chunk->in_t, chunk->stride, by_columns(chunk->in, width), width, chunk->count);
     cpu_run(device, chunk->blocks, exponentiate_block, chunk);
     cpu_run_ranges(device, chunk->count, LANES, finish_losses, chunk);
     if (!chunk->loss->d_in) return;
@@ -205,7 +226,7 @@ void cpu_head_loss(Device *device, const Head *op, const HeadLoss *loss) {
     lay_out(&chunk, device->workspace, cpu_threads(device), &extent);
     floats_zero(loss->losses, op->tokens);
     if (loss->hits) floats_zero(loss->hits, op->tokens);
-    if (loss->d_in) floats_zero(loss->d_in, op->tokens * op->width);
+    if (loss->d_in) memset(loss->d_in, 0, (size_t)(op->tokens * op->width) * sizeof(Real));
     for (int64_t t = 0; t < op->tokens; t++) {
         if (loss->weights[t] != 0) chunk.tokens[chunk.count++] = t;
         if (chunk.count == CHUNK || (chunk.count && t == op->tokens - 1)) {

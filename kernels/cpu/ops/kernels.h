@@ -2,9 +2,12 @@
 #pragma once
 
 #include "base/arith.h"
-#include "kernels/cpu/ops/simd.h"
+#include "kernels/cpu/ops/reals.h"
 #include "kernels/cpu/runtime.h"
 
+#define cpu_to_reals PER_ISA(cpu_to_reals)
+#define cpu_linear_floats PER_ISA(cpu_linear_floats)
+#define cpu_linear_to_floats PER_ISA(cpu_linear_to_floats)
 #define cpu_embed PER_ISA(cpu_embed)
 #define cpu_embed_backward PER_ISA(cpu_embed_backward)
 #define cpu_norm PER_ISA(cpu_norm)
@@ -29,8 +32,10 @@
 #define cpu_shortcut PER_ISA(cpu_shortcut)
 #define cpu_shortcut_backward PER_ISA(cpu_shortcut_backward)
 #define cpu_muon PER_ISA(cpu_muon)
+#define cpu_measure_peaks PER_ISA(cpu_measure_peaks)
 #define cpu_muon_floats PER_ISA(cpu_muon_floats)
 
+void cpu_to_reals(Device *device, void *reals, const float *floats, int64_t count);
 void cpu_embed(Device *device, const Embed *op);
 void cpu_embed_backward(Device *device, const Embed *op, const EmbedGrad *grad);
 void cpu_norm(Device *device, const Norm *op);
@@ -53,8 +58,13 @@ void cpu_qk_norm_backward(Device *device, const QkNorm *op, void *d_qkv);
 void cpu_shortcut(Device *device, const Shortcut *op);
 void cpu_shortcut_backward(Device *device, const Shortcut *op, const ShortcutGrad *grad);
 void cpu_muon(Device *device, const Muon *op);
+void cpu_measure_peaks(Device *device, double *flops, double *bandwidth);
+
+/* cpu_linear, whose `out` is floats. */
+void cpu_linear_to_floats(Device *device, const Linear *op);
 
 /* Floats of workspace. */
+int64_t cpu_linear_floats(const Device *device);
 int64_t cpu_attention_floats(const Device *device, const Extent *extent);
 int64_t cpu_head_floats(const Device *device, const Extent *extent);
 int64_t cpu_muon_floats(const Device *device, const Extent *extent);

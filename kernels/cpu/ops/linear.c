@@ -3,7 +3,7 @@
 #include "kernels/cpu/ops/kernels.h"
 
 /* Up to this many tokens, a forward product is bound by reading the weights. */
-enum { FEW_TOKENS = 4 };
+enum { FEW_TOKENS = 4, FEW_COLUMNS = 4096 }; /* and the most columns in a part of one */
 
 enum { BIAS_COLUMNS = 256 };
 
@@ -33,34 +33,57 @@ ALWAYS_INLINE Vec slope_of(Vec x, Activation form) {
     return gate + x * gate * (1 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
 }
 
+/* A product whose c is NULL ends up as reals that are no floats. Each of its parts is summed in a thread's scratch. */
+enum { STAGED_ROWS = 22 * GEMM_STRIP, STAGED_FLOATS = REALS_ARE_FLOATS ? 0 : STAGED_ROWS * GEMM_COLUMNS };
+
 typedef struct {
     Product product;
+    Real *result; /* c, as reals */
+    const Real *bias;
     bool few_rows;
     Activation form;
-    float *activated;      /* if set, gets activation(c); it may be c */
-    const float *slope_at; /* if set, c is multiplied by the activation's slope there */
+    Real *activated;      /* if set, gets activation(c); it may be c */
+    const Real *slope_at; /* if set, c is multiplied by the activation's slope there */
     int64_t part_rows, part_columns, column_parts, parts;
 } Job;
 
-static void finish_row(const Job *job, int64_t at, int64_t count) {
-    float *c = job->product.c + at;
-    for (int64_t j = 0; job->activated && j < count; j += LANES) {
-        Vec x = vec_load_some(c + j, count - j);
-        vec_store_some(job->activated + at + j, x * gate_of(x, job->form), count - j);
-    }
-    for (int64_t j = 0; job->slope_at && j < count; j += LANES) {
-        Vec slope = slope_of(vec_load_some(job->slope_at + at + j, count - j), job->form);
-        vec_store_some(c + j, vec_load_some(c + j, count - j) * slope, count - j);
+static Job job_for_reals(Product product, void *result) {
+    product.c = REALS_ARE_FLOATS ? result : NULL;
+    return (Job){product, result};
+}
+
+ALWAYS_INLINE void finish_row_as(const Job job, Activation form, const float *sums, int64_t at, int64_t count) {
+    for (int64_t j = 0, left = count; left > 0; j += LANES, left -= LANES) {
+        Vec x = vec_load_some(sums + j, left);
+        if (job.slope_at) x *= slope_of(reals_load(job.slope_at, at + j, left), form);
+        if (job.slope_at || !REALS_ARE_FLOATS) reals_store(job.result, at + j, x, left);
+        if (job.activated) reals_store(job.activated, at + j, x * gate_of(x, form), left);
     }
 }
 
+static void finish_row(const Job *job, const float *sums, int64_t at, int64_t count) {
+    job->form == ACTIVATION_GELU_TANH ? finish_row_as(*job, ACTIVATION_GELU_TANH, sums, at, count)
+                                      : finish_row_as(*job, job->form, sums, at, count);
+}
+
 static void run_part(const Job *job, int64_t index, float *scratch) {
-    const Product *whole = &job->product;
-    int64_t row = index / job->column_parts * job->part_rows, column = index % job->column_parts * job->part_columns;
-    Product part = product_part(*whole, row, column, min64(job->part_rows, whole->m - row),
-                                min64(job->part_columns, whole->n - column));
-    job->few_rows ? gemm_few_rows(part) : gemm(part, scratch);
-    for (int64_t i = row; i < row + part.m; i++) finish_row(job, i * whole->c_stride + column, part.n);
+    Product whole = job->product;
+    const int64_t row = index / job->column_parts * job->part_rows,
+                  column = index % job->column_parts * job->part_columns;
+    const int64_t rows = min64(job->part_rows, whole.m - row), columns = min64(job->part_columns, whole.n - column);
+    Product part = {rows,
+                    columns,
+                    whole.k,
+                    matrix_from(whole.a, row, 0),
+                    matrix_from(whole.b, 0, column),
+                    scratch + GEMM_SCRATCH_FLOATS,
+                    columns};
+    if (whole.c) part = product_part(whole, row, column, rows, columns);
+    float bias[FEW_COLUMNS];
+    if (job->bias) floats_from_reals(bias, job->bias + column, columns), part.addend = by_rows(bias, 0);
+    job->few_rows ? gemm_few_rows(part) : gemm_reals(part, scratch);
+    for (int64_t i = 0; (!whole.c || job->form != ACTIVATION_NONE) && i < rows; i++)
+        finish_row(job, part.c + i * part.c_stride, (row + i) * whole.c_stride + column, columns);
 }
 
 /* Chooses the cut that should finish first. A part costs its area, and about as much again as COPY_COST more rows and
@@ -68,12 +91,13 @@ static void run_part(const Job *job, int64_t index, float *scratch) {
 static void cut(Job *job, int64_t threads) {
     enum { COPY_COST = 32 };
     const int64_t m = job->product.m, n = job->product.n;
+    const int64_t fewest = job->product.c ? 1 : ceil_div(m, STAGED_ROWS);
     int64_t best = INT64_MAX;
     job->part_rows = m;
-    job->part_columns = round_up(ceil_div(n, 2 * threads), LANES);
+    job->part_columns = min64(FEW_COLUMNS, round_up(ceil_div(n, 2 * threads), LANES));
     for (int64_t columns = GEMM_COLUMNS; !job->few_rows && columns >= TILE_COLUMNS; columns /= 2) {
         for (int64_t cuts = 1; cuts <= 8 * threads; cuts *= 2) {
-            int64_t rows = min64(m, round_up(ceil_div(m, cuts), GEMM_STRIP));
+            int64_t rows = min64(m, round_up(ceil_div(m, cuts * fewest), GEMM_STRIP));
             int64_t all = (m + COPY_COST * ceil_div(m, rows)) * (n + COPY_COST * ceil_div(n, columns));
             int64_t one = (rows + COPY_COST) * (min64(n, columns) + COPY_COST);
             int64_t cost = max64(all + (threads - 1) * one / 2, threads * one);
@@ -85,7 +109,11 @@ static void cut(Job *job, int64_t threads) {
 }
 
 static float *scratch_of(const Device *device, int thread) {
-    return (float *)device->workspace + (int64_t)thread * GEMM_SCRATCH_FLOATS;
+    return (float *)device->workspace + (int64_t)thread * (GEMM_SCRATCH_FLOATS + STAGED_FLOATS);
+}
+
+int64_t cpu_linear_floats(const Device *device) {
+    return (int64_t)cpu_threads(device) * (GEMM_SCRATCH_FLOATS + STAGED_FLOATS);
 }
 
 typedef struct {
@@ -98,24 +126,30 @@ static void forward_task(void *context, int64_t task, int thread) {
     run_part(&forward->job, task, scratch_of(forward->device, thread));
 }
 
-void cpu_linear(Device *device, const Linear *op) {
-    bool activated = op->activation != ACTIVATION_NONE;
-    Product product = {.m = op->tokens,
-                       .n = op->outputs,
-                       .k = op->inputs,
-                       .a = by_rows(op->in, op->inputs),
-                       .b = by_columns(op->weight, op->inputs),
-                       .c = activated && op->before ? op->before : op->out,
-                       .c_stride = op->outputs,
-                       .addend = by_rows(op->bias, 0)};
-    Forward forward = {device,
-                       {.product = product,
-                        .few_rows = op->tokens <= FEW_TOKENS,
-                        .form = op->activation,
-                        .activated = activated ? op->out : NULL}};
-    cut(&forward.job, cpu_threads(device));
-    cpu_run(device, forward.job.parts, forward_task, &forward);
+static Product product_of(const Linear *op, float *c) {
+    return (Product){op->tokens,
+                     op->outputs,
+                     op->inputs,
+                     reals_by_rows(op->in, op->inputs),
+                     transposed(reals_by_rows(op->weight, op->inputs)),
+                     c,
+                     op->outputs};
 }
+
+static void run_forward(Device *device, const Linear *op, Job job) {
+    job.bias = op->bias, job.few_rows = op->tokens <= FEW_TOKENS;
+    cut(&job, cpu_threads(device));
+    cpu_run(device, job.parts, forward_task, &(Forward){device, job});
+}
+
+void cpu_linear(Device *device, const Linear *op) {
+    const bool activates = op->activation != ACTIVATION_NONE;
+    Job job = job_for_reals(product_of(op, NULL), activates && op->before ? op->before : op->out);
+    job.form = op->activation, job.activated = activates ? op->out : NULL;
+    run_forward(device, op, job);
+}
+
+void cpu_linear_to_floats(Device *device, const Linear *op) { run_forward(device, op, (Job){product_of(op, op->out)}); }
 
 /* The three gradients are independent, so they share one round of tasks: the small ones last, to even out the end. */
 typedef struct {
@@ -129,7 +163,7 @@ static void sum_bias_columns(const Linear *op, const LinearGrad *grad, int64_t f
     const int64_t count = min64(BIAS_COLUMNS, op->outputs - first);
     float sums[BIAS_COLUMNS] = {0};
     for (int64_t t = 0; t < op->tokens; t++)
-        floats_add_scaled(sums, (const float *)grad->d_out + t * op->outputs + first, 1, count);
+        floats_add_reals(sums, (const Real *)grad->d_out + t * op->outputs + first, 1, count);
     floats_add_scaled(grad->d_bias + first, sums, 1, count);
 }
 
@@ -146,17 +180,12 @@ static void backward_task(void *context, int64_t task, int thread) {
 
 void cpu_linear_backward(Device *device, const Linear *op, const LinearGrad *grad) {
     const int64_t tokens = op->tokens, inputs = op->inputs, outputs = op->outputs;
-    Product d_in = {tokens,     inputs, outputs, by_rows(grad->d_out, outputs), by_rows(op->weight, inputs),
-                    grad->d_in, inputs, {0}};
-    Product d_weight = {outputs,        inputs, tokens, by_columns(grad->d_out, outputs), by_rows(op->in, inputs),
-                        grad->d_weight, inputs, {0}};
-    Backward backward = {device,
-                         op,
-                         grad,
-                         {.product = accumulating(d_weight)},
-                         {.product = d_in,
-                          .form = grad->source ? grad->source->activation : ACTIVATION_NONE,
-                          .slope_at = grad->source ? grad->source->before : NULL}};
+    const Matrix d_out = reals_by_rows(grad->d_out, outputs);
+    const Product d_in = {tokens, inputs, outputs, d_out, reals_by_rows(op->weight, inputs), NULL, inputs};
+    const Product d_weight = {outputs,        inputs, tokens, transposed(d_out), reals_by_rows(op->in, inputs),
+                              grad->d_weight, inputs};
+    Backward backward = {device, op, grad, {accumulating(d_weight)}, job_for_reals(d_in, grad->d_in)};
+    if (grad->source) backward.d_in.form = grad->source->activation, backward.d_in.slope_at = grad->source->before;
     cut(&backward.d_weight, ceil_div(cpu_threads(device), 2)); /* the other threads can get on with d_in */
     cut(&backward.d_in, cpu_threads(device));
     int64_t bias_parts = grad->d_bias ? ceil_div(outputs, BIAS_COLUMNS) : 0;

@@ -84,7 +84,7 @@ static void update_matrix(const Muon *op, const MuonMatrix *matrix, float *scrat
         const Vec w =
             vec_load_some(matrix->weights + i, left) * shrink - step * vec_load_some(turns[MUON_STEPS % 2] + i, left);
         vec_store_some(matrix->weights + i, w, left);
-        vec_store_some((float *)matrix->working + i, w, left);
+        reals_store(matrix->working, i, w, left);
     }
     floats_zero(matrix->gradients, count);
 }

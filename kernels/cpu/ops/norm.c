@@ -1,35 +1,31 @@
 #include "kernels/cpu/ops/kernels.h"
 
-static const float *sum_of(const Norm *op, int64_t token) {
-    return (const float *)(op->branch ? op->sum : op->in) + token * op->width;
+static const Real *sum_of(const Norm *op, int64_t token) {
+    return (const Real *)(op->branch ? op->sum : op->in) + token * op->width;
 }
 
 static void normalise_tokens(const void *context, int64_t begin, int64_t end) {
     const Norm *op = context;
     const int64_t width = op->width;
-    const float *weight = op->weight, *bias = op->bias;
     for (int64_t t = begin; t < end; t++) {
-        const float *x = sum_of(op, t);
-        float *out = (float *)op->out + t * width;
-        Vec total = {0};
+        const Real *x = sum_of(op, t);
+        Vec total = {0}, squares = {0};
         for (int64_t i = 0, at = t * width; i < width; i += LANES, at += LANES) {
-            Vec v = vec_load_some((const float *)op->in + at, width - i);
-            if (op->branch) {
-                v += vec_load_some((const float *)op->branch + at, width - i);
-                vec_store_some((float *)op->sum + at, v, width - i);
-            }
+            Vec v = reals_load(op->in, at, width - i);
+            if (op->branch)
+                reals_store(op->sum, at, v = vec_rounded(v + reals_load(op->branch, at, width - i)), width - i);
             total += v;
         }
-        float mean = op->rms ? 0 : vec_sum(total) / (float)width;
-        for (int64_t i = 0; i < width; i += LANES)
-            vec_store_some(out + i, vec_load_some(x + i, width - i) - mean, width - i);
-        float scale = 1 / sqrtf(floats_dot(out, out, width) / (float)width + op->epsilon);
+        const float mean = op->rms ? 0 : vec_sum(total) / (float)width;
         for (int64_t i = 0; i < width; i += LANES) {
-            Vec unit = vec_load_some(out + i, width - i) * scale;
-            vec_store_some(out + i,
-                           vec_fma(unit, vec_load_some(weight + i, width - i),
-                                   bias ? vec_load_some(bias + i, width - i) : (Vec){0}),
-                           width - i);
+            const Vec centred = vec_first(reals_load(x, i, width - i) - mean, width - i);
+            squares = vec_fma(centred, centred, squares);
+        }
+        const float scale = 1 / sqrtf(vec_sum(squares) / (float)width + op->epsilon);
+        for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+            const Vec unit = (reals_load(x, i, left) - mean) * scale,
+                      bias = op->bias ? reals_load(op->bias, i, left) : (Vec){0};
+            reals_store(op->out, t * width + i, vec_fma(unit, reals_load(op->weight, i, left), bias), left);
         }
         op->stats[2 * t] = mean;
         op->stats[2 * t + 1] = scale;
@@ -45,7 +41,7 @@ typedef struct {
 
 /* The normalised input, before weight and bias. */
 ALWAYS_INLINE Vec unit_at(const Norm *op, int64_t token, int64_t column) {
-    return (vec_load_some(sum_of(op, token) + column, op->width - column) - op->stats[2 * token]) *
+    return (reals_load(sum_of(op, token), column, op->width - column) - op->stats[2 * token]) *
            op->stats[2 * token + 1];
 }
 
@@ -54,20 +50,19 @@ static void backward_tokens(const void *context, int64_t begin, int64_t end) {
     const Norm *op = ((const Backward *)context)->op;
     const NormGrad *grad = ((const Backward *)context)->grad;
     const int64_t width = op->width;
-    const float *weight = op->weight;
     for (int64_t t = begin; t < end; t++) {
-        const float *d_out = (const float *)grad->d_out + t * width;
+        const Real *d_out = (const Real *)grad->d_out + t * width;
         Vec total = {0}, along = {0};
         for (int64_t i = 0; i < width; i += LANES) {
-            Vec g = vec_load_some(d_out + i, width - i) * vec_load_some(weight + i, width - i);
+            Vec g = reals_load(d_out, i, width - i) * reals_load(op->weight, i, width - i);
             total += g;
             along = vec_fma(g, unit_at(op, t, i), along);
         }
         float mean = op->rms ? 0 : vec_sum(total) / (float)width, projection = vec_sum(along) / (float)width;
         for (int64_t i = 0; i < width; i += LANES) {
-            Vec g = vec_load_some(d_out + i, width - i) * vec_load_some(weight + i, width - i);
+            Vec g = reals_load(d_out, i, width - i) * reals_load(op->weight, i, width - i);
             Vec d_sum = (g - mean - unit_at(op, t, i) * projection) * op->stats[2 * t + 1];
-            vec_add_to_some((float *)grad->d_sum + t * width + i, d_sum, width - i);
+            reals_add_to(grad->d_sum, t * width + i, d_sum, width - i);
         }
     }
 }
@@ -78,7 +73,7 @@ static void backward_columns(const void *context, int64_t begin, int64_t end) {
     Vec d_weight[STRIPE_COLUMNS / LANES] = {{0}}, d_bias[STRIPE_COLUMNS / LANES] = {{0}};
     for (int64_t t = 0; t < op->tokens; t++) {
         for (int64_t i = begin, v = 0; i < end; i += LANES, v++) {
-            Vec d_out = vec_load_some((const float *)grad->d_out + t * op->width + i, end - i);
+            Vec d_out = reals_load(grad->d_out, t * op->width + i, end - i);
             d_weight[v] = vec_fma(d_out, unit_at(op, t, i), d_weight[v]);
             d_bias[v] += d_out;
         }

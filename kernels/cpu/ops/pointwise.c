@@ -6,8 +6,8 @@ static void drop_tokens(const void *context, int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; t++) {
         const DropoutStream stream = dropout_stream(op->dropout, t);
         for (int64_t i = 0, at = t * op->width; i < op->width; i += LANES, at += LANES) {
-            const Vec x = vec_load_some((const float *)op->in + at, op->width - i);
-            vec_store_some((float *)op->out + at, x * dropout_factors(stream, (uint32_t)i, 1), op->width - i);
+            const Vec x = reals_load(op->in, at, op->width - i);
+            reals_store(op->out, at, x * dropout_factors(stream, (uint32_t)i, 1), op->width - i);
         }
     }
 }
@@ -25,16 +25,15 @@ static void gate_tokens(const void *context, int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; t++) {
         for (int64_t i = 0, left = op->width; left > 0; i += LANES, left -= LANES) {
             const int64_t narrow = t * op->width + i, wide = narrow + t * op->width;
-            const Vec value = vec_load_some((const float *)op->in + wide, left),
-                      gate = vec_load_some((const float *)op->in + wide + op->width, left);
+            const Vec value = reals_load(op->in, wide, left), gate = reals_load(op->in, wide + op->width, left);
             const Vec share = 1 / (1 + vec_exp(-gate));
             if (!grad) {
-                vec_store_some((float *)op->out + narrow, value * gate * share, left);
+                reals_store(op->out, narrow, value * gate * share, left);
                 continue;
             }
-            const Vec d = vec_load_some((const float *)grad->d_out + narrow, left);
-            vec_store_some((float *)grad->d_in + wide, d * gate * share, left);
-            vec_store_some((float *)grad->d_in + wide + op->width, d * value * share * (1 + gate * (1 - share)), left);
+            const Vec d = reals_load(grad->d_out, narrow, left);
+            reals_store(grad->d_in, wide, d * gate * share, left);
+            reals_store(grad->d_in, wide + op->width, d * value * share * (1 + gate * (1 - share)), left);
         }
     }
 }
@@ -51,13 +50,13 @@ static void turn_tokens(const void *context, int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; t++) {
         const float *turns = op->turns + (op->positions ? op->positions[t] : t % op->length) * op->head_size;
         for (int64_t head = 0; head < 2 * op->heads; head++) { /* those of q, then those of k */
-            float *low = (float *)op->qkv + (3 * t * op->heads + head) * op->head_size, *high = low + half;
+            Real *low = (Real *)op->qkv + (3 * t * op->heads + head) * op->head_size, *high = low + half;
             for (int64_t i = 0, left = half; left > 0; i += LANES, left -= LANES) {
                 const Vec cosine = vec_load_some(turns + i, left),
                           sine = vec_load_some(turns + half + i, left) * (op->back ? -1.0F : 1.0F);
-                const Vec a = vec_load_some(low + i, left), b = vec_load_some(high + i, left);
-                vec_store_some(low + i, a * cosine - b * sine, left);
-                vec_store_some(high + i, b * cosine + a * sine, left);
+                const Vec a = reals_load(low, i, left), b = reals_load(high, i, left);
+                reals_store(low, i, a * cosine - b * sine, left);
+                reals_store(high, i, b * cosine + a * sine, left);
             }
         }
     }
@@ -69,20 +68,19 @@ void cpu_rope(Device *device, const Rope *op) {
 
 typedef struct {
     const QkNorm *op;
-    float *d_qkv; /* NULL going forward */
+    Real *d_qkv; /* NULL going forward */
 } Norming;
 
 static void norm_tokens(const void *context, int64_t begin, int64_t end) {
     const QkNorm *op = ((const Norming *)context)->op;
-    float *d_qkv = ((const Norming *)context)->d_qkv;
+    Real *d_qkv = ((const Norming *)context)->d_qkv;
     for (int64_t vector = 2 * op->heads * begin; vector < 2 * op->heads * end; vector++) {
         const int64_t at = (vector + vector / (2 * op->heads) * op->heads) * op->head_size;
-        float *x = (float *)op->qkv + at, *to = d_qkv ? d_qkv + at : x;
-        const float mean = floats_dot(x, to, op->head_size) / (float)op->head_size, along = d_qkv ? mean : 0;
+        Real *x = (Real *)op->qkv + at, *to = d_qkv ? d_qkv + at : x;
+        const float mean = reals_dot(x, to, op->head_size) / (float)op->head_size, along = d_qkv ? mean : 0;
         if (!d_qkv) op->scales[vector] = 1 / sqrtf(mean + op->epsilon);
         for (int64_t i = 0, left = op->head_size; left > 0; i += LANES, left -= LANES)
-            vec_store_some(
-                to + i, (vec_load_some(to + i, left) - vec_load_some(x + i, left) * along) * op->scales[vector], left);
+            reals_store(to, i, (reals_load(to, i, left) - reals_load(x, i, left) * along) * op->scales[vector], left);
     }
 }
 

@@ -1,14 +1,16 @@
-/* Vectors of floats. Every file in this folder is compiled once per instruction set, with -DISA=name and -DLANES=width,
-   and this is the only one that differs between them. Vec is the compiler's vector type, so + - * / work on it, with a
-   scalar on either side too. */
+/* Vectors of floats. This folder is compiled once per instruction set and kind of real, with -DISA=name and
+   -DLANES=width, and only this file and reals.h differ between those builds. Vec is the compiler's vector type, so + -
+   * / work on it, with a scalar on either side too. */
 #pragma once
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
 /* Gives a function a different name in each build. */
 #define PER_ISA(name) PER_ISA_JOIN(name, ISA)
+#define PER_FLOAT_ISA(name) PER_ISA_JOIN(name, FLOAT_ISA) /* of one that a bf16 build takes from its fp32 twin */
 #define PER_ISA_JOIN(name, isa) PER_ISA_PASTE(name, isa)
 #define PER_ISA_PASTE(name, isa) name##_##isa
 
@@ -55,19 +57,35 @@ ALWAYS_INLINE void vec_store(float *to, Vec v) { memcpy(to, &v, sizeof v); }
 /* For the loops whose last vector may be partial: `left` elements remain. Missing lanes read as 0. */
 ALWAYS_INLINE Vec vec_load_some(const float *from, int64_t left) {
     if (__builtin_expect(left >= LANES, 1)) return vec_load(from);
+#if LANES == 16 && defined __AVX512F__
+    return _mm512_maskz_loadu_ps((__mmask16)((1U << left) - 1), from);
+#else
     float lanes[LANES] = {0};
     memcpy(lanes, from, (size_t)left * sizeof *from);
     return vec_load(lanes);
+#endif
 }
 
 ALWAYS_INLINE void vec_store_some(float *to, Vec v, int64_t left) {
     if (__builtin_expect(left >= LANES, 1)) {
         vec_store(to, v);
     } else {
+#if LANES == 16 && defined __AVX512F__
+        _mm512_mask_storeu_ps(to, (__mmask16)((1U << left) - 1), v);
+#else
         float lanes[LANES];
         vec_store(lanes, v);
         memcpy(to, lanes, (size_t)left * sizeof *to);
+#endif
     }
+}
+
+/* With the lanes past those `left` made 0. */
+ALWAYS_INLINE Vec vec_first(Vec v, int64_t left) {
+    if (__builtin_expect(left >= LANES, 1)) return v;
+    float lanes[LANES];
+    vec_store(lanes, v);
+    return vec_load_some(lanes, left);
 }
 
 ALWAYS_INLINE void vec_add_to_some(float *to, Vec v, int64_t left) {
@@ -75,6 +93,9 @@ ALWAYS_INLINE void vec_add_to_some(float *to, Vec v, int64_t left) {
 }
 
 ALWAYS_INLINE float vec_sum(Vec v) {
+#if LANES == 16 && defined __AVX512F__
+    return _mm512_reduce_add_ps(v);
+#else
     float lanes[LANES];
     vec_store(lanes, v);
 #pragma GCC unroll 4
@@ -82,6 +103,7 @@ ALWAYS_INLINE float vec_sum(Vec v) {
         for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
     }
     return lanes[0];
+#endif
 }
 
 /* e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r from its series; the relative error is under 3e-7.
@@ -120,22 +142,34 @@ ALWAYS_INLINE void floats_copy(float *to, const float *from, int64_t count) {
 }
 ALWAYS_INLINE void floats_zero(float *to, int64_t count) { memset(to, 0, (size_t)count * sizeof *to); }
 
-/* Writes the transpose of a 4 x 4 block. */
-ALWAYS_INLINE void floats_transpose4(float *to, int64_t to_stride, const float *from, int64_t from_stride) {
-    typedef float Quad __attribute__((vector_size(16)));
-    Quad a, b, c, d;
-    memcpy(&a, from, sizeof a);
-    memcpy(&b, from + from_stride, sizeof b);
-    memcpy(&c, from + 2 * from_stride, sizeof c);
-    memcpy(&d, from + 3 * from_stride, sizeof d);
-    Quad ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
-    Quad cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
-    a = (Quad){ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-    b = (Quad){ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-    c = (Quad){ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-    d = (Quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
-    memcpy(to, &a, sizeof a);
-    memcpy(to + to_stride, &b, sizeof b);
-    memcpy(to + 2 * to_stride, &c, sizeof c);
-    memcpy(to + 3 * to_stride, &d, sizeof d);
+/* Writes the transpose of a SQUARE x SQUARE block. Each round interleaves the first half of the rows with the second.
+ */
+#if LANES == 16 && defined __AVX512F__
+enum { SQUARE = 16 };
+#else
+enum { SQUARE = 4 };
+#endif
+ALWAYS_INLINE void floats_transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride) {
+    typedef float Row __attribute__((vector_size(SQUARE * sizeof(float))));
+#if LANES == 16 && defined __AVX512F__
+#define INTERLEAVE(a, b, i)                                                                                            \
+    _mm512_permutex2var_ps(a, (__m512i)((VecMask){0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + (i)), b)
+#else
+#define INTERLEAVE(a, b, i) ((Row){(a)[i], (b)[i], (a)[(i) + 1], (b)[(i) + 1]})
+#endif
+    Row rows[2][SQUARE];
+#pragma GCC unroll 16
+    for (int i = 0; i < SQUARE; i++) memcpy(&rows[0][i], from + i * from_stride, sizeof(Row));
+#pragma GCC unroll 4
+    for (int round = 0; 1 << round < SQUARE; round++) {
+        const Row *in = rows[round % 2];
+        Row *out = rows[1 - round % 2];
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < SQUARE / 2; i++) {
+            out[2 * i] = INTERLEAVE(in[i], in[i + SQUARE / 2], 0);
+            out[2 * i + 1] = INTERLEAVE(in[i], in[i + SQUARE / 2], SQUARE / 2);
+        }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < SQUARE; i++) memcpy(to + i * to_stride, &rows[0][i], sizeof(Row));
 }

@@ -1,8 +1,7 @@
 #include "kernels/cpu/ops/kernels.h"
 
-/* The head's share includes every thread's scratch for products, which is all that a linear layer needs. */
 static size_t workspace_bytes(const Device *device, const Extent *extent) {
-    return (size_t)max64(cpu_attention_floats(device, extent),
+    return (size_t)max64(max64(cpu_linear_floats(device), cpu_attention_floats(device, extent)),
                          max64(cpu_head_floats(device, extent), cpu_muon_floats(device, extent))) *
            sizeof(float);
 }
@@ -49,4 +48,5 @@ const DeviceOps PER_ISA(cpu_ops) = {
     .exchange = cpu_exchange,
     .settle = cpu_settle,
     .leave = cpu_leave,
+    .measure_peaks = cpu_measure_peaks,
 };

@@ -1,0 +1,188 @@
+/* For a step, the device's table of operations is replaced by one whose entries time the real ones. */
+#include "model/profile.h"
+
+#include "base/file.h"
+#include "base/label.h"
+#include "base/memory.h"
+#include "base/progress.h"
+#include "model/costs.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    const char *name;
+    double calls, launches, seconds, flops, bytes, floor;
+} Line;
+
+enum { MOST_LINES = sizeof(DeviceOps) / sizeof(void (*)(void)) };
+
+struct Profile {
+    DeviceOps timed; /* first, so that a device's table leads here */
+    const DeviceOps *real;
+    Device *device;
+    double peak_flops, peak_bandwidth;
+
+    Line lines[MOST_LINES];
+    int64_t steps, waits;
+    double step_began, seconds;
+    bool dropped_first;
+};
+
+static void tally(Profile *profile, const char *name, Cost cost, double began, int64_t launches) {
+    Device *device = profile->device;
+    profile->real->wait(device, &(Error){0}); /* a fault shows again in the caller's own wait */
+    Line *line = profile->lines;
+    while (line->name && line->name != name) line++;
+    line->name = name;
+    line->calls++;
+    line->seconds += clock_seconds() - began;
+    line->launches += (double)(device->launches - launches);
+    line->flops += cost.flops, line->bytes += cost.bytes;
+    if (profile->peak_flops && profile->peak_bandwidth)
+        line->floor += fmax(cost.flops / profile->peak_flops, cost.bytes / profile->peak_bandwidth);
+}
+
+/* An operation's name, its parameters and arguments after the device, and its cost. */
+// clang-format off
+#define OPERATIONS(X) \
+    X(zero, (void *memory, size_t bytes), (memory, bytes), ((Cost){0, (double)bytes})) \
+    X(embed, (const Embed *op), (op), cost_of_embed(op, real, false)) \
+    X(embed_backward, (const Embed *op, const EmbedGrad *grad), (op, grad), cost_of_embed(op, real, true)) \
+    X(norm, (const Norm *op), (op), cost_of_norm(op, real, false)) \
+    X(norm_backward, (const Norm *op, const NormGrad *grad), (op, grad), cost_of_norm(op, real, true)) \
+    X(linear, (const Linear *op), (op), cost_of_linear(op, real, NULL)) \
+    X(linear_backward, (const Linear *op, const LinearGrad *grad), (op, grad), cost_of_linear(op, real, grad)) \
+    X(swiglu, (const Swiglu *op), (op), cost_of_sweep(3, op->tokens, op->width, real)) \
+    X(swiglu_backward, (const Swiglu *op, const SwigluGrad *grad), (op, grad), \
+      cost_of_sweep(5, op->tokens, op->width, real)) \
+    X(drop, (const Drop *op), (op), cost_of_sweep(2, op->tokens, op->width, real)) \
+    X(rope, (const Rope *op), (op), cost_of_sweep(4, op->rows * op->length, op->heads * op->head_size, real)) \
+    X(qk_norm, (const QkNorm *op), (op), cost_of_sweep(4, op->tokens, op->heads * op->head_size, real)) \
+    X(qk_norm_backward, (const QkNorm *op, void *d_qkv), (op, d_qkv), \
+      cost_of_sweep(6, op->tokens, op->heads * op->head_size, real)) \
+    X(shortcut, (const Shortcut *op), (op), cost_of_sweep(op->overwrites ? 2 : 3, op->tokens, op->width, real)) \
+    X(shortcut_backward, (const Shortcut *op, const ShortcutGrad *grad), (op, grad), \
+      cost_of_sweep(4, op->tokens, op->width, real)) \
+    X(attention, (const Attention *op), (op), cost_of_attention(op, real, false)) \
+    X(attention_backward, (const Attention *op, const AttentionGrad *grad), (op, grad), \
+      cost_of_attention(op, real, true)) \
+    X(head_loss, (const Head *op, const HeadLoss *loss), (op, loss), cost_of_head(op, real, loss->d_in != NULL)) \
+    X(sum_squares, (double *sum, const float *values, int64_t count), (sum, values, count), \
+      cost_of_sweep(1, 1, count, sizeof *values)) \
+    X(adamw, (const AdamW *op), (op), cost_of_adamw(op, real)) \
+    X(muon, (const Muon *op), (op), cost_of_muon(op, real)) \
+    X(exchange, (const Transfer *transfers, int64_t count), (transfers, count), (Cost){0}) \
+    X(settle, (bool but_the_newest), (but_the_newest), (Cost){0})
+// clang-format on
+
+#define SPREAD(...) __VA_ARGS__
+#define DEFINE_TIMED(name, parameters, arguments, cost)                                                                \
+    static void timed_##name(Device *device, SPREAD parameters) {                                                      \
+        Profile *profile = (Profile *)device->ops;                                                                     \
+        __attribute__((unused)) const double real = (double)device->real_size;                                         \
+        const double began = clock_seconds();                                                                          \
+        const int64_t launches = device->launches;                                                                     \
+        profile->real->name(device, SPREAD arguments);                                                                 \
+        tally(profile, #name, cost, began, launches);                                                                  \
+    }
+OPERATIONS(DEFINE_TIMED)
+
+static bool counted_wait(Device *device, Error *err) {
+    Profile *profile = (Profile *)device->ops;
+    return profile->waits++, profile->real->wait(device, err);
+}
+
+static void begin_no_routine(Device *device, uint64_t name) {}
+static void end_no_routine(Device *device) {}
+
+Profile *profile_new(Device *device, Error *err) {
+    Profile *profile = memory_new(1, sizeof *profile, err);
+    if (!profile) return NULL;
+    *profile = (Profile){*device->ops, device->ops, device, device->peak_flops, device->peak_bandwidth};
+#define INSTALL(name, ...) profile->timed.name = timed_##name;
+    OPERATIONS(INSTALL)
+    profile->timed.wait = counted_wait;
+    profile->timed.begin_routine = begin_no_routine;
+    profile->timed.end_routine = end_no_routine;
+    if (device->ops->measure_peaks) device->ops->measure_peaks(device, &profile->peak_flops, &profile->peak_bandwidth);
+    return profile;
+}
+
+void profile_begin_step(Profile *profile) {
+    if (!profile) return;
+    if (profile->steps && !profile->dropped_first) {
+        memset(profile->lines, 0, sizeof profile->lines);
+        profile->steps = profile->waits = 0, profile->seconds = 0, profile->dropped_first = true;
+    }
+    profile->real->wait(profile->device, &(Error){0});
+    profile->device->ops = &profile->timed;
+    profile->step_began = clock_seconds();
+}
+
+void profile_end_step(Profile *profile) {
+    if (!profile) return;
+    profile->device->ops = profile->real;
+    profile->seconds += clock_seconds() - profile->step_began;
+    profile->steps++;
+}
+
+static void add_line(Line *to, const Line *line, double factor) {
+    to->calls += factor * line->calls, to->launches += factor * line->launches;
+    to->flops += factor * line->flops, to->bytes += factor * line->bytes;
+    to->seconds += factor * line->seconds, to->floor += factor * line->floor;
+}
+
+/* Fills `means` with the operations in the order of their first calls, the time outside them, and the whole step. */
+static int list_means(const Profile *profile, Line means[MOST_LINES]) {
+    Line step = {"step"};
+    int count = 0;
+    for (; profile->lines[count].name; count++) {
+        means[count] = (Line){profile->lines[count].name};
+        add_line(&means[count], &profile->lines[count], 1 / (double)profile->steps);
+        add_line(&step, &means[count], 1);
+    }
+    means[count] = (Line){"between", .seconds = profile->seconds / (double)profile->steps - step.seconds};
+    add_line(&step, &means[count], 1);
+    means[count + 1] = step;
+    return count + 2;
+}
+
+void profile_print(const Profile *profile) {
+    Line means[MOST_LINES];
+    const int count = list_means(profile, means);
+    printf("The mean of %s on %s, with %s in each.\n", label_counted(profile->steps, "step").text,
+           profile->device->description, label_counted(profile->waits / profile->steps, "wait").text);
+    if (means[count - 1].floor)
+        printf("Floors are at %.0f GFLOP/s and %.0f GB/s.\n", profile->peak_flops / 1e9, profile->peak_bandwidth / 1e9);
+    printf("%-18s %6s %8s %10s %6s %10s %10s %10s\n", "operation", "calls", "launches", "ms", "share", "GFLOP", "MB",
+           "floor ms");
+    for (const Line *line = means; line < means + count; line++) {
+        printf("%-18s %6.0f %8.0f %10.2f %5.1f%% %10.2f %10.1f %10s\n", line->name, line->calls, line->launches,
+               line->seconds * 1e3, 100 * line->seconds / means[count - 1].seconds, line->flops / 1e9,
+               line->bytes / 1e6, line->floor ? path_of("%.2f", line->floor * 1e3).text : "-");
+    }
+}
+
+void profile_put(const Profile *profile, Json *object) {
+    Line means[MOST_LINES];
+    Json *lines = json_object_new_object();
+    for (const Line *line = means, *end = means + list_means(profile, means); line < end; line++) {
+        Json *entry = json_object_new_object();
+        json_put_real(entry, "calls", line->calls);
+        json_put_real(entry, "launches", line->launches);
+        json_put_real(entry, "seconds", line->seconds);
+        json_put_real(entry, "flops", line->flops);
+        json_put_real(entry, "bytes", line->bytes);
+        json_put_real(entry, "floor_seconds", line->floor ? line->floor : NAN);
+        json_put(lines, line->name, entry);
+    }
+    json_put(object, "profile", lines);
+    json_put_real(object, "waits", (double)profile->waits / (double)profile->steps);
+    json_put_real(object, "peak_flops", profile->peak_flops ? profile->peak_flops : NAN);
+    json_put_real(object, "peak_bandwidth", profile->peak_bandwidth ? profile->peak_bandwidth : NAN);
+}
+
+void profile_free(Profile *profile) { free(profile); }
