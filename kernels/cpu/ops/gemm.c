@@ -1,125 +1,29 @@
-/* Products in blocks and tiles, whose operands are words. */
+/* Products of any size, in blocks that fit the caches. */
 #include "kernels/cpu/ops/panels.h"
+#include "kernels/cpu/ops/tiles.h"
 
-#include "base/arith.h"
-
-enum { LINE_REALS = 64 / sizeof(Real) };
-
-/* One tile, all TILE_COLUMNS wide. `rows` is a constant wherever this is inlined, so the sums stay in registers. */
-ALWAYS_INLINE void tile_of(const int rows, const Product *p) {
-    const int64_t a_row = p->a.row_stride, a_step = p->a.column_stride, b_step = p->b.row_stride;
-    const float *a = p->a.data, *b = p->b.data;
-    Vec left[TILE_ROWS], right[TILE_ROWS];
-#pragma GCC unroll 12
-    for (int i = 0; i < rows; i++) {
-        left[i] = right[i] = (Vec){0};
-        __builtin_prefetch(p->c + i * p->c_stride, 1);
-        __builtin_prefetch(p->c + i * p->c_stride + TILE_COLUMNS - 1, 1);
-    }
-#pragma GCC unroll 4
-    for (int64_t k = p->k; k > 0; k--, a += a_step, b += b_step) {
-        Vec b_left = vec_load(b), b_right = vec_load(b + LANES);
-#pragma GCC unroll 12
-        for (int i = 0; i < rows; i++) {
-            Vec factor = vec_splat(a[i * a_row]);
-            left[i] = vec_dot(factor, b_left, left[i]);
-            right[i] = vec_dot(factor, b_right, right[i]);
-        }
-    }
-    const float *addend = p->addend.data;
-    const int64_t addend_stride = p->addend.row_stride, c_stride = p->c_stride;
-    float *c = p->c;
-#pragma GCC unroll 12
-    for (int i = 0; i < rows; i++) {
-        if (addend) {
-            left[i] += vec_load(addend + i * addend_stride);
-            right[i] += vec_load(addend + i * addend_stride + LANES);
-        }
-        vec_store(c + i * c_stride, left[i]);
-        vec_store(c + i * c_stride + LANES, right[i]);
-    }
+/* Equal blocks, with no thin one at the end. */
+static int64_t block_depth(int64_t k) {
+    return round_up(ceil_div(k, ceil_div(k, (int64_t)GEMM_DEPTH * WORD_REALS)), WORD_REALS);
 }
 
-static __attribute__((noinline)) void tile_full(const Product *p) { tile_of(TILE_ROWS, p); }
+static int64_t block_floats(int64_t k, int64_t n) { return ceil_div(k, WORD_REALS) * round_up(n, TILE_COLUMNS); }
+static float *spare_in(float *scratch) { return scratch + (int64_t)GEMM_DEPTH * GEMM_COLUMNS; }
 
-/* A tile at the bottom edge, as a sum of smaller ones. */
-static void tile_short(const Product *p) {
-    for (int64_t row = 0, rows; row < p->m; row += rows) {
-        rows = p->m - row >= 4 ? 4 : min64(p->m - row, 2);
-        Product part = product_part(*p, row, 0, rows, TILE_COLUMNS);
-        if (rows == 4) tile_of(4, &part);
-        if (rows == 2) tile_of(2, &part);
-        if (rows == 1) tile_of(1, &part);
-    }
+static void pack_block(float *to, Matrix b, int64_t k, int64_t n, float *scratch) {
+    b.column_stride == 1 ? pack_across(to, TILE_COLUMNS, b, k, n)
+                         : pack_transposing(to, transposed(b), k, n, spare_in(scratch));
 }
 
-/* A tile at the right edge goes through a buffer of full width. */
-static void tile_narrow(const Product *p) {
-    float buffer[TILE_ROWS * TILE_COLUMNS];
-    Product wide = *p;
-    wide.c = buffer, wide.c_stride = TILE_COLUMNS;
-    if (p->addend.data) {
-        gemm_pack(buffer, TILE_COLUMNS, p->addend, p->m, p->n);
-        wide = accumulating(wide);
-    }
-    (p->m == TILE_ROWS ? tile_full : tile_short)(&wide);
-    for (int64_t i = 0; i < p->m; i++) floats_copy(p->c + i * p->c_stride, buffer + i * TILE_COLUMNS, p->n);
-}
-
-/* Walks the cache lines of the strip of A that comes next, a few for every tile of this one. */
-typedef struct {
-    const Real *run;
-    int64_t runs_left, run_stride, run_length, at, lines_per_tile;
-} Prefetcher;
-
-static Prefetcher prefetcher_for(Matrix strip, int64_t rows, int64_t depth, int64_t tiles) {
-    Prefetcher ahead = strip.column_stride == 1 ? (Prefetcher){strip.data, rows, strip.row_stride, depth, 0, 0}
-                                                : (Prefetcher){strip.data, depth, strip.column_stride, rows, 0, 0};
-    ahead.lines_per_tile = ceil_div(ahead.runs_left * ceil_div(ahead.run_length, LINE_REALS), tiles);
-    return ahead;
-}
-
-ALWAYS_INLINE void prefetch_some(Prefetcher *ahead) {
-    for (int64_t i = 0; i < ahead->lines_per_tile && ahead->runs_left; i++) {
-        __builtin_prefetch(ahead->run + ahead->at, 0, 2);
-        ahead->at += LINE_REALS;
-        if (ahead->at >= ahead->run_length && --ahead->runs_left) ahead->at = 0, ahead->run += ahead->run_stride;
-    }
-}
-
-/* Every tile of a product. Neighbouring tiles' operands lie a_step and b_step floats apart, packed or not. */
-static void tiles(const Product *p, int64_t a_step, int64_t b_step, Prefetcher ahead) {
-    for (int64_t row = 0; row < p->m; row += TILE_ROWS) {
-        Product tile = product_part(*p, row, 0, min64(TILE_ROWS, p->m - row), TILE_COLUMNS);
-        tile.a.data = (const float *)p->a.data + row / TILE_ROWS * a_step;
-        for (int64_t left = p->n;; left -= TILE_COLUMNS) {
-            prefetch_some(&ahead);
-            tile.n = min64(TILE_COLUMNS, left);
-            (tile.n < TILE_COLUMNS ? tile_narrow : tile.m < TILE_ROWS ? tile_short : tile_full)(&tile);
-            if (left <= TILE_COLUMNS) break;
-            tile.b.data = (const float *)tile.b.data + b_step;
-            tile.c += TILE_COLUMNS;
-            if (tile.addend.data) tile.addend.data = (const float *)tile.addend.data + TILE_COLUMNS;
-        }
-    }
-}
-
-#ifndef BF16
-void gemm_in_cache(Product p) { tiles(&p, TILE_ROWS * p.a.row_stride, TILE_COLUMNS, (Prefetcher){0}); }
-#endif
-
-/* A product whose b fits one block. Floats of A by rows are read in place: they are broadcast one at a time anyway. */
-static void gemm_block(Product p, float *scratch) {
-    float *packed_b = scratch, *packed_a = scratch + (int64_t)GEMM_DEPTH * GEMM_COLUMNS;
+/* A product whose b is one block. Floats of A by rows are read in place: they are broadcast one at a time anyway. */
+static void multiply_block(Product p, const float *packed_b, float *packed_a) {
     const int64_t words = ceil_div(p.k, WORD_REALS), strip_tiles = GEMM_STRIP / TILE_ROWS * ceil_div(p.n, TILE_COLUMNS);
-    p.b.column_stride == 1 ? pack_across(packed_b, TILE_COLUMNS, p.b, p.k, p.n)
-                           : pack_transposing(packed_b, transposed(p.b), p.k, p.n, packed_a);
     for (int64_t row = 0; row < p.m; row += GEMM_STRIP) {
         Product strip = product_part(p, row, 0, min64(GEMM_STRIP, p.m - row), p.n);
         strip.b = by_rows(packed_b, TILE_COLUMNS), strip.k = words;
         if (p.a.column_stride != 1) {
-            pack_across(packed_a, TILE_ROWS, transposed(strip.a), p.k, strip.m);
-            strip.a = by_columns(packed_a, TILE_ROWS);
+            pack_across(packed_a, GEMM_STRIP, transposed(strip.a), p.k, strip.m);
+            strip.a = by_columns(packed_a, GEMM_STRIP);
         } else {
             strip.a = rows_as_words(strip.a, strip.m, p.k, packed_a);
         }
@@ -127,20 +31,32 @@ static void gemm_block(Product p, float *scratch) {
         Prefetcher ahead = {0};
         if (next < p.m)
             ahead = prefetcher_for(matrix_from(p.a, next, 0), min64(GEMM_STRIP, p.m - next), p.k, strip_tiles);
-        tiles(&strip, TILE_ROWS * (p.a.column_stride == 1 ? strip.a.row_stride : words), TILE_COLUMNS * words, ahead);
+        tiles(&strip, TILE_ROWS * strip.a.row_stride, TILE_COLUMNS * words, ahead);
     }
 }
 
-void gemm_reals(Product p, float *scratch) {
-    /* Equal blocks, with no thin one at the end. */
-    const int64_t depth = round_up(ceil_div(p.k, ceil_div(p.k, (int64_t)GEMM_DEPTH * WORD_REALS)), WORD_REALS);
+void gemm_prepare(float *prepared, Matrix b, int64_t k, int64_t n, float *scratch) {
+    for (int64_t column = 0; column < n; column += GEMM_COLUMNS) {
+        for (int64_t first = 0; first < k; first += block_depth(k)) {
+            const int64_t depth = min64(block_depth(k), k - first), columns = min64(GEMM_COLUMNS, n - column);
+            pack_block(prepared, matrix_from(b, first, column), depth, columns, scratch);
+            prepared += block_floats(depth, columns);
+        }
+    }
+}
+
+void gemm_prepared(Product p, const float *prepared, float *scratch) {
+    const int64_t depth = block_depth(p.k);
     for (int64_t column = 0; column < p.n; column += GEMM_COLUMNS) {
         for (int64_t k = 0; k < p.k; k += depth) {
             Product block = product_part(p, 0, column, p.m, min64(GEMM_COLUMNS, p.n - column));
             block.k = min64(depth, p.k - k);
             block.a = matrix_from(block.a, 0, k);
-            block.b = matrix_from(block.b, k, 0);
-            gemm_block(k ? accumulating(block) : block, scratch);
+            if (!prepared) pack_block(scratch, matrix_from(block.b, k, 0), block.k, block.n, scratch);
+            multiply_block(k ? accumulating(block) : block, prepared ? prepared : scratch, spare_in(scratch));
+            if (prepared) prepared += block_floats(block.k, block.n);
         }
     }
 }
+
+void gemm_reals(Product p, float *scratch) { gemm_prepared(p, NULL, scratch); }

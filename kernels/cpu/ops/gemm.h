@@ -4,13 +4,18 @@
 
 #include "kernels/cpu/ops/reals.h"
 
-/* A tile of the result lives in registers: two vectors wide, and as tall as the rest of them allow. */
-enum { TILE_VECS = 2, TILE_COLUMNS = TILE_VECS * LANES, TILE_ROWS = LANES == 16 ? 12 : 6 };
+/* A tile of the result lives in registers. Of AVX-512's two shapes, the wide one loads less. */
+#ifdef TALL_TILES
+enum { TILE_VECS = 2, TILE_ROWS = LANES == 16 ? 12 : 6 };
+#else
+enum { TILE_VECS = LANES == 16 ? 4 : 2, TILE_ROWS = 6 };
+#endif
+enum { TILE_COLUMNS = TILE_VECS * LANES };
 #define EACH_TILE_VEC(v) _Pragma("GCC unroll 4") for (int64_t v = 0; v < TILE_VECS; v++)
 
 /* A block of B (GEMM_DEPTH x GEMM_COLUMNS) stays in the L2 cache while strips of A (GEMM_STRIP rows) stream past it. */
 enum { GEMM_DEPTH = 256, GEMM_COLUMNS = 256, GEMM_STRIP = 48 };
-enum { GEMM_SCRATCH_FLOATS = GEMM_DEPTH * (GEMM_COLUMNS + GEMM_STRIP) };
+enum { GEMM_SCRATCH_FLOATS = GEMM_DEPTH * (GEMM_COLUMNS + 64) /* a strip, or a panel that is being turned */ };
 
 /* Element (i, j) is element i * row_stride + j * column_stride of `data`. One of the strides is 1. */
 typedef struct {
@@ -60,13 +65,20 @@ static inline Product product_part(Product p, int64_t row, int64_t column, int64
 #define gemm_in_cache PER_FLOAT_ISA(gemm_in_cache)
 #define gemm_pack PER_FLOAT_ISA(gemm_pack)
 #define gemm_reals PER_ISA(product)
+#define gemm_prepare PER_ISA(gemm_prepare)
+#define gemm_prepared PER_ISA(gemm_prepared)
 #define gemm_few_rows PER_ISA(gemm_few_rows)
 
 /* Any size, for a and b of floats, or of reals. `scratch` holds GEMM_SCRATCH_FLOATS. */
 void gemm(Product product, float *scratch);
 void gemm_reals(Product product, float *scratch);
 
-/* For small floats, which are not worth copying. b is by rows, and readable up to a multiple of TILE_COLUMNS. */
+/* gemm_reals in two halves, for a b that serves many products. Its copy takes gemm_prepared_floats. */
+void gemm_prepare(float *prepared, Matrix b, int64_t k, int64_t n, float *scratch);
+void gemm_prepared(Product product, const float *prepared, float *scratch);
+static inline int64_t gemm_prepared_floats(int64_t k, int64_t n) { return (k + 1) * (n + TILE_COLUMNS); }
+
+/* For small floats, which are not worth copying. b is by rows, and readable up to a multiple of 32 columns. */
 void gemm_in_cache(Product product);
 
 /* For reals: a few rows of a against b by columns, where reading b is all the work. Its sums are ordered unlike gemm's.

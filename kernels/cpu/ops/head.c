@@ -1,15 +1,17 @@
 /* The output layer and its loss, for CHUNK scored tokens at a time.
 
    Logits are transposed, a row for each id and a column for each token, and are made in blocks of BLOCK ids. While a
-   block is in cache it becomes exp(logit - the block's maximum), times the cap's slope; once every block's sum is
-   known, one factor per block and token turns that into the gradient. So each logit is exponentiated once, and read
-   back once.
+   block is in cache it becomes exp(logit - level), times the cap's slope, with 0 at the target. That is the gradient of
+   the other ids' logits but for one factor per token, which is applied last, to the narrow side of each product. So a
+   block adds to the gradient of the input at once, and is read back only for the weight's.
+
+   A token's level is its target's logit. A chunk that turns out to have one far above that is made again.
 
    The gradient of the input is a sum over all ids. It is made in SLICES fixed parts that are added in order. */
 #include "kernels/cpu/ops/gemm.h"
 #include "kernels/cpu/ops/kernels.h"
 
-enum { CHUNK = 256, BLOCK = 240, SLICES = 32 };
+enum { CHUNK = 256, BLOCK = 240, SLICES = 32, FAR_ABOVE = 40 };
 
 typedef struct {
     const Head *op;
@@ -17,14 +19,15 @@ typedef struct {
     int64_t blocks, slices;
     int64_t count, stride; /* tokens in this chunk, and that rounded up to whole tiles */
     int64_t tokens[CHUNK];
-    float target_logits[CHUNK], log_sums[CHUNK];
+    float levels[CHUNK], target_logits[CHUNK], tops[CHUNK], others[CHUNK]; /* the last two without the target */
 
     /* In the workspace. */
     float *scratch;
-    Real *in, *in_t;     /* (count, width) and (width, stride) */
+    Real *in;            /* (count, width) */
+    float *prepared;     /* that, for the products */
     float *peaks, *sums; /* (blocks, stride) */
-    float *blocks_made;  /* a block of logits for each thread */
-    Real *logits;        /* (vocab, stride), for the gradients */
+    float *made;         /* a block of logits for each thread */
+    Real *kept;          /* (vocab, stride), for the gradients */
     float *d_in_parts;   /* (slices, count, width) */
 } Chunk;
 
@@ -38,16 +41,16 @@ static void *take(float *workspace, int64_t *used, int64_t floats) {
 static int64_t lay_out(Chunk *chunk, float *workspace, int64_t threads, const Extent *extent) {
     int64_t used = 0, most = min64(CHUNK, round_up(extent->tokens, TILE_COLUMNS));
     chunk->blocks = ceil_div(extent->vocab, BLOCK);
-    chunk->slices = min64(SLICES, chunk->blocks);
+    chunk->slices = extent->backward ? min64(SLICES, chunk->blocks) : chunk->blocks;
     chunk->scratch = take(workspace, &used, threads * GEMM_SCRATCH_FLOATS);
     chunk->in = take(workspace, &used, most * extent->width);
-    chunk->in_t = take(workspace, &used, most * extent->width);
+    chunk->prepared = take(workspace, &used,
+                           max64(gemm_prepared_floats(most, extent->width), gemm_prepared_floats(extent->width, most)));
     chunk->peaks = take(workspace, &used, chunk->blocks * most);
     chunk->sums = take(workspace, &used, chunk->blocks * most);
+    chunk->made = take(workspace, &used, threads * BLOCK * most);
     chunk->d_in_parts = take(workspace, &used, extent->backward ? chunk->slices * most * extent->width : 0);
-    chunk->blocks_made = take(workspace, &used, threads * BLOCK * most);
-    chunk->logits =
-        take(workspace, &used, extent->backward ? extent->vocab * most / (sizeof(float) / sizeof(Real)) : 0);
+    chunk->kept = take(workspace, &used, extent->backward ? extent->vocab * most / (REALS_ARE_FLOATS ? 1 : 2) : 0);
     return used;
 }
 
@@ -75,10 +78,10 @@ void cpu_head_logits(Device *device, const Head *op, float *logits) {
 /* The cap's slope is 1 - this x capped logit^2. */
 static float bend_of(const Head *op) { return op->cap != 0 ? 1 / (op->cap * op->cap) : 0; }
 
-/* The row of the block from `first` that holds a token's target, or -1. */
-static int64_t target_row(const Chunk *chunk, int64_t column, int64_t first) {
-    int64_t row = chunk->loss->targets[chunk->tokens[column]] - first;
-    return row >= 0 && row < BLOCK ? row : -1;
+static int64_t target_of(const Chunk *chunk, int64_t column) { return chunk->loss->targets[chunk->tokens[column]]; }
+static int64_t ids_in(const Chunk *chunk, int64_t block) { return min64(BLOCK, chunk->op->vocab - block * BLOCK); }
+static float *scratch_of(const Chunk *chunk, int thread) {
+    return chunk->scratch + (int64_t)thread * GEMM_SCRATCH_FLOATS;
 }
 
 static Matrix weight_from(const Head *op, int64_t id) {
@@ -86,21 +89,19 @@ static Matrix weight_from(const Head *op, int64_t id) {
 }
 
 /* TILE_COLUMNS tokens at a time, so that their peaks and sums stay in registers. */
-static void exponentiate_columns(const Chunk *chunk, int64_t block, const float *logits, int64_t ids, int64_t column) {
-    const int64_t stride = chunk->stride, end = column + ids * stride;
+static void exponentiate(const Chunk *chunk, int64_t block, const float *logits, int64_t column) {
+    const int64_t stride = chunk->stride, end = ids_in(chunk, block) * stride;
     const float bend = bend_of(chunk->op);
-    Real *kept = chunk->loss->d_in ? chunk->logits + block * BLOCK * stride : NULL;
-    Vec peaks[TILE_VECS], sums[TILE_VECS];
-    EACH_TILE_VEC(v) peaks[v] = vec_load(logits + column + v * LANES), sums[v] = (Vec){0};
-    for (int64_t at = column; at < end; at += stride) {
-        EACH_TILE_VEC(v) peaks[v] = vec_max(vec_load(logits + at + v * LANES), peaks[v]);
-    }
+    Real *kept = chunk->loss->d_in ? chunk->kept + block * BLOCK * stride : NULL;
+    Vec levels[TILE_VECS], peaks[TILE_VECS], sums[TILE_VECS];
+    EACH_TILE_VEC(v)
+    levels[v] = vec_load(chunk->levels + column + v * LANES), peaks[v] = vec_splat(-INFINITY), sums[v] = (Vec){0};
     for (int64_t at = column; at < end; at += stride) {
         EACH_TILE_VEC(v) {
-            const Vec logit = vec_load(logits + at + v * LANES), relative = vec_exp(logit - peaks[v]);
-            sums[v] += relative;
-            if (kept)
-                reals_store(kept, at + v * LANES, bend != 0 ? relative * (1 - bend * logit * logit) : relative, LANES);
+            const Vec logit = vec_load(logits + at + v * LANES), relative = vec_exp(logit - levels[v]);
+            peaks[v] = vec_max(logit, peaks[v]), sums[v] += relative;
+            const Vec sloped = bend != 0 ? relative * vec_max(1 - bend * logit * logit, (Vec){0}) : relative;
+            if (kept) reals_store(kept, at + v * LANES, sloped, LANES);
         }
     }
     EACH_TILE_VEC(v) {
@@ -109,115 +110,114 @@ static void exponentiate_columns(const Chunk *chunk, int64_t block, const float 
     }
 }
 
-static void exponentiate_block(void *context, int64_t block, int thread) {
-    Chunk *chunk = context;
-    const int64_t stride = chunk->stride, first = block * BLOCK, ids = min64(BLOCK, chunk->op->vocab - first);
+static void score_block(Chunk *chunk, int64_t block, int thread) {
+    const int64_t stride = chunk->stride, first = block * BLOCK, ids = ids_in(chunk, block);
     const bool trains = chunk->loss->d_in;
-    float *logits = trains && REALS_ARE_FLOATS ? (float *)chunk->logits + first * stride
-                                               : chunk->blocks_made + thread * stride * BLOCK;
-    gemm_reals((Product){ids, stride, chunk->op->width, weight_from(chunk->op, first),
-                         reals_by_rows(chunk->in_t, stride), logits, stride},
-               chunk->scratch + (int64_t)thread * GEMM_SCRATCH_FLOATS);
+    float *logits =
+        trains && REALS_ARE_FLOATS ? (float *)chunk->kept + first * stride : chunk->made + thread * stride * BLOCK;
+    gemm_prepared(
+        (Product){ids, stride, chunk->op->width, weight_from(chunk->op, first), .c = logits, .c_stride = stride},
+        chunk->prepared, scratch_of(chunk, thread));
     for (int64_t at = 0; trains && !REALS_ARE_FLOATS && at < ids * stride; at += LANES)
         vec_store(logits + at, vec_rounded(vec_load(logits + at)));
     cap_logits(logits, ids * stride, chunk->op->cap);
     for (int64_t j = 0; j < chunk->count; j++) {
-        int64_t row = target_row(chunk, j, first);
-        if (row >= 0) chunk->target_logits[j] = logits[row * stride + j];
+        const int64_t row = target_of(chunk, j) - first;
+        if (row >= 0 && row < ids)
+            chunk->target_logits[j] = logits[row * stride + j], logits[row * stride + j] = -INFINITY;
     }
-    for (int64_t column = 0; column < stride; column += TILE_COLUMNS)
-        exponentiate_columns(chunk, block, logits, ids, column);
+    for (int64_t column = 0; column < stride; column += TILE_COLUMNS) exponentiate(chunk, block, logits, column);
 }
 
-/* Joins the blocks' sums into each token's loss. */
-static void finish_losses(const void *context, int64_t begin, int64_t end) {
-    Chunk *chunk = (Chunk *)context;
-    const float *peaks = chunk->peaks + begin, *sums = chunk->sums + begin;
-    Vec top = vec_load(peaks), total = {0};
-    for (int64_t at = 0; at < chunk->blocks * chunk->stride; at += chunk->stride)
-        top = vec_max(vec_load(peaks + at), top);
-    for (int64_t at = 0; at < chunk->blocks * chunk->stride; at += chunk->stride) {
-        total = vec_fma(vec_load(sums + at), vec_exp(vec_load(peaks + at) - top), total);
-    }
-    for (int64_t j = begin; j < end; j++) {
-        float log_total = logf(total[j - begin]);
-        if (chunk->loss->hits)
-            chunk->loss->hits[chunk->tokens[j]] = chunk->target_logits[j] == top[j - begin] ? 1.0F : 0;
-        chunk->log_sums[j] = top[j - begin] + log_total;
-        chunk->loss->losses[chunk->tokens[j]] = top[j - begin] - chunk->target_logits[j] + log_total;
-    }
-}
-
-/* Turns a block into the gradient of its logits: weight (probability - 1 at the target). */
-static void differentiate_block(const Chunk *chunk, int64_t block, Real *logits, int64_t ids) {
-    const int64_t stride = chunk->stride;
-    float weights[CHUNK] = {0}, factors[CHUNK];
-    for (int64_t j = 0; j < chunk->count; j++) weights[j] = chunk->loss->weights[chunk->tokens[j]];
-    for (int64_t j = 0; j < stride; j += LANES) {
-        Vec share = vec_exp(vec_load(chunk->peaks + block * stride + j) - vec_load(chunk->log_sums + j));
-        vec_store(factors + j, share * vec_load(weights + j));
-    }
-    for (Real *row = logits; row < logits + ids * stride; row += stride) {
-        for (int64_t j = 0; j < stride; j += LANES)
-            reals_store(row, j, reals_load(row, j, LANES) * vec_load(factors + j), LANES);
-    }
-    for (int64_t j = 0; j < chunk->count; j++) {
-        int64_t row = target_row(chunk, j, block * BLOCK);
-        if (row < 0) continue;
-        const float logit = chunk->target_logits[j], slope = 1 - bend_of(chunk->op) * logit * logit;
-        reals_store(logits, row * stride + j, vec_splat(weights[j] * expm1f(logit - chunk->log_sums[j]) * slope), 1);
-    }
-}
-
-static void backward_slice(void *context, int64_t slice, int thread) {
-    const Chunk *chunk = context;
-    const int64_t width = chunk->op->width, stride = chunk->stride, count = chunk->count;
-    const int64_t begin = slice * chunk->blocks / chunk->slices, end = (slice + 1) * chunk->blocks / chunk->slices;
-    float *scratch = chunk->scratch + (int64_t)thread * GEMM_SCRATCH_FLOATS;
-    for (int64_t block = begin; block < end; block++) {
-        const int64_t first = block * BLOCK, ids = min64(BLOCK, chunk->op->vocab - first);
-        differentiate_block(chunk, block, chunk->logits + first * stride, ids);
-        const Matrix d_logits = reals_by_rows(chunk->logits + first * stride, stride);
-        const Product d_weight = {
-            ids, width, count, d_logits, reals_by_rows(chunk->in, width), chunk->loss->d_weight + first * width, width};
-        const Product d_in = {count,
+static void score_slice(void *context, int64_t slice, int thread) {
+    Chunk *chunk = context;
+    const int64_t width = chunk->op->width, begin = slice * chunk->blocks / chunk->slices;
+    for (int64_t block = begin; block < (slice + 1) * chunk->blocks / chunk->slices; block++) {
+        score_block(chunk, block, thread);
+        if (!chunk->loss->d_in) continue;
+        const Matrix kept = reals_by_rows(chunk->kept + block * BLOCK * chunk->stride, chunk->stride);
+        const Product d_in = {chunk->count,
                               width,
-                              ids,
-                              transposed(d_logits),
-                              weight_from(chunk->op, first),
-                              chunk->d_in_parts + slice * count * width,
+                              ids_in(chunk, block),
+                              transposed(kept),
+                              weight_from(chunk->op, block * BLOCK),
+                              chunk->d_in_parts + slice * chunk->count * width,
                               width};
-        gemm_reals(accumulating(d_weight), scratch);
-        gemm_reals(block == begin ? d_in : accumulating(d_in), scratch);
+        gemm_reals(block == begin ? d_in : accumulating(d_in), scratch_of(chunk, thread));
     }
 }
 
-static void add_slices(const void *context, int64_t begin, int64_t end) {
+/* Returns whether the levels would do. Those that would not are then the highest logits. */
+static bool score_at_levels(Device *device, Chunk *chunk) {
+    cpu_run(device, chunk->slices, score_slice, chunk);
+    for (int64_t j = 0; j < chunk->stride; j += LANES) {
+        Vec top = vec_splat(-INFINITY), sum = {0};
+        for (int64_t at = j; at < chunk->blocks * chunk->stride; at += chunk->stride)
+            top = vec_max(vec_load(chunk->peaks + at), top), sum += vec_load(chunk->sums + at);
+        vec_store(chunk->tops + j, top), vec_store(chunk->others + j, sum);
+    }
+    bool fit = true;
+    for (int64_t j = 0; j < chunk->count; j++) {
+        const float top = fmaxf(chunk->tops[j], chunk->target_logits[j]);
+        if (fabsf(top - chunk->levels[j]) > FAR_ABOVE) chunk->levels[j] = top, fit = false;
+    }
+    return fit;
+}
+
+static float softplus(double x) { return (float)(fmax(x, 0) + log1p(exp(-fabs(x)))); }
+
+/* With the gradients, it also gives the target its place among the kept logits, and puts the factor on `in`. */
+static void finish_tokens(const void *context, int64_t begin, int64_t end) {
     const Chunk *chunk = context;
+    const HeadLoss *loss = chunk->loss;
     const int64_t width = chunk->op->width;
     for (int64_t j = begin; j < end; j++) {
+        const int64_t token = chunk->tokens[j];
+        const float logit = chunk->target_logits[j], total = chunk->others[j] + expf(logit - chunk->levels[j]);
+        loss->losses[token] = softplus(log(chunk->others[j]) + chunk->levels[j] - logit);
+        if (loss->hits) loss->hits[token] = logit >= chunk->tops[j] ? 1.0F : 0;
+        if (!loss->d_in) continue;
+
+        const float factor = loss->weights[token] / total,
+                    own = -chunk->others[j] * (1 - bend_of(chunk->op) * logit * logit);
         float *sum = chunk->d_in_parts + j * width;
         for (int64_t slice = 1; slice < chunk->slices; slice++)
             floats_add_scaled(sum, sum + slice * chunk->count * width, 1, width);
-        reals_from_floats((Real *)chunk->loss->d_in + chunk->tokens[j] * width, sum, width);
+        floats_add_reals(sum, weight_from(chunk->op, target_of(chunk, j)).data, own, width);
+        reals_store(chunk->kept, target_of(chunk, j) * chunk->stride + j, vec_splat(own), 1);
+        for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+            reals_store(loss->d_in, token * width + i, vec_load_some(sum + i, left) * factor, left);
+            reals_store(chunk->in, j * width + i, reals_load(chunk->in, j * width + i, left) * factor, left);
+        }
     }
 }
 
+static void add_weight_gradient(void *context, int64_t block, int thread) {
+    const Chunk *chunk = context;
+    const int64_t width = chunk->op->width, first = block * BLOCK;
+    gemm_prepared(accumulating((Product){ids_in(chunk, block), width, chunk->count,
+                                         reals_by_rows(chunk->kept + first * chunk->stride, chunk->stride),
+                                         .c = chunk->loss->d_weight + first * width, .c_stride = width}),
+                  chunk->prepared, scratch_of(chunk, thread));
+}
+
 static void score_chunk(Device *device, Chunk *chunk) {
-    const int64_t width = chunk->op->width;
+    const Head *op = chunk->op;
+    const Matrix in = reals_by_rows(chunk->in, op->width);
+    const size_t row_bytes = (size_t)op->width * sizeof(Real);
     chunk->stride = round_up(chunk->count, TILE_COLUMNS);
-    for (int64_t j = 0; j < chunk->count; j++)
-        memcpy(chunk->in + j * width, (const Real *)chunk->op->in + chunk->tokens[j] * width,
-               (size_t)width * sizeof(Real));
-    for (int64_t i = 0; i < width; i++) {
-        for (int64_t j = 0; j < chunk->stride; j++)
-            chunk->in_t[i * chunk->stride + j] = j < chunk->count ? chunk->in[j * width + i] : 0;
+    for (int64_t j = 0; j < chunk->count; j++) {
+        const Real *row =
+            memcpy(chunk->in + j * op->width, (const Real *)op->in + chunk->tokens[j] * op->width, row_bytes);
+        chunk->levels[j] = reals_dot(row, weight_from(op, target_of(chunk, j)).data, op->width);
     }
-    cpu_run(device, chunk->blocks, exponentiate_block, chunk);
-    cpu_run_ranges(device, chunk->count, LANES, finish_losses, chunk);
+    cap_logits(chunk->levels, chunk->count, op->cap);
+    gemm_prepare(chunk->prepared, transposed(in), op->width, chunk->count, chunk->scratch);
+    if (!score_at_levels(device, chunk)) score_at_levels(device, chunk);
+    cpu_run_ranges(device, chunk->count, ROW_GROUP, finish_tokens, chunk);
     if (!chunk->loss->d_in) return;
-    cpu_run(device, chunk->slices, backward_slice, chunk);
-    cpu_run_ranges(device, chunk->count, ROW_GROUP, add_slices, chunk);
+    gemm_prepare(chunk->prepared, in, chunk->count, op->width, chunk->scratch);
+    cpu_run(device, chunk->blocks, add_weight_gradient, chunk);
 }
 
 void cpu_head_loss(Device *device, const Head *op, const HeadLoss *loss) {

@@ -34,36 +34,30 @@ ALWAYS_INLINE Vec words_at(const Real *at, int64_t stride, bool has_next, int64_
 }
 
 /* It goes through the source in bands of rows, so that both reads and writes come in runs, and asks for each band while
-   it copies the one before. Before the last band, a vector may reach into the next row on both sides. */
+   it copies the one before. */
 ALWAYS_INLINE void pack_bands(float *to, const int width, Matrix from, int64_t depth, int64_t columns) {
-    const int64_t words = ceil_div(depth, WORD_REALS), step = WORD_REALS * from.row_stride;
+    const int64_t words = ceil_div(depth, WORD_REALS), stride = from.row_stride, step = WORD_REALS * stride;
     for (int64_t first = 0; first < words; first += BAND) {
-        const int64_t ahead = first + BAND < words ? BAND * step : 0;
+        const int64_t end = min64(words, first + BAND), ahead = end + BAND < words ? BAND * step : 0;
         for (int64_t j = 0; j < columns; j += width) {
-            const Real *source = (const Real *)from.data + first * step + j;
-            float *target = to + j * words + first * width;
-            const bool inside = ahead && j + width <= columns;
-            for (int i = 0; inside && i < BAND; i++, source += step, target += width) {
+            const bool whole = j + width <= columns && end * WORD_REALS <= depth;
+            for (int64_t k = first; k < end; k++) {
+                const Real *source = (const Real *)from.data + k * step + j;
+                float *target = to + j * words + k * width;
 #pragma GCC unroll 4
                 for (int at = 0; at < width; at += LANES) {
-                    if (width == TILE_COLUMNS)
-                        __builtin_prefetch(source + ahead + (WORD_REALS == 1 ? at : at / LANES % 2 * from.row_stride));
-                    vec_store(target + at, words_at(source + at, from.row_stride, true, LANES));
+                    if (whole) __builtin_prefetch(source + ahead + at + at / LANES % WORD_REALS * stride);
+                    vec_store(target + at, whole ? words_at(source + at, stride, true, LANES)
+                                                 : words_at(source + at, stride, 2 * k + 1 < depth, columns - j - at));
                 }
-            }
-            for (int64_t k = first; !inside && k < min64(words, first + BAND); k++, source += step, target += width) {
-                for (int at = 0; at < width; at += LANES)
-                    vec_store_some(target + at,
-                                   words_at(source + at, from.row_stride, 2 * k + 1 < depth, columns - j - at),
-                                   width - at);
             }
         }
     }
 }
 
 void pack_across(float *to, int width, Matrix from, int64_t depth, int64_t columns) {
-    width == TILE_ROWS ? pack_bands(to, TILE_ROWS, from, depth, columns)
-                       : pack_bands(to, TILE_COLUMNS, from, depth, columns);
+    width == GEMM_STRIP ? pack_bands(to, GEMM_STRIP, from, depth, columns)
+                        : pack_bands(to, TILE_COLUMNS, from, depth, columns);
 }
 
 Matrix rows_as_words(Matrix from, int64_t rows, int64_t depth, float *spare) {

@@ -8,7 +8,7 @@
 #define rows_as_words PER_ISA(rows_as_words)
 
 /* Cuts depth x columns reals by rows into panels of `width` columns, each dense, one after the other. The width is
-   TILE_COLUMNS or TILE_ROWS. */
+   TILE_COLUMNS or GEMM_STRIP. */
 void pack_across(float *to, int width, Matrix from, int64_t depth, int64_t columns);
 
 /* The same at TILE_COLUMNS, from the transpose. `spare` holds TILE_COLUMNS rows of words. */
