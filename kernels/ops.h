@@ -340,6 +340,7 @@ struct Device {
     double peak_bandwidth; /* of its memory, in bytes a second; 0 if unknown */
     int64_t memory_bytes;  /* the most that `reserve` could give */
     bool uses_host_memory;
+    int host_threads;    /* that it computes on, if the host may also write to its memory; otherwise 0 */
     int64_t pass_tokens; /* a pass of more tokens than this is no faster */
 
     int64_t launches; /* of kernels and graphs so far, on a device that has them */

@@ -111,6 +111,7 @@ bench:
 	@pipelines/fetch.sh gpt2
 	tests/venv.sh reference python tests/bench/tokenizing.py $(BUILD)/bin "$(FETCHED)/gpt2"
 	tests/venv.sh reference python tests/bench/training.py $(BUILD)/bin
+	tests/venv.sh reference python tests/bench/sampling.py $(BUILD)/bin "$(FETCHED)/gpt2"
 	tests/venv.sh reference python tests/bench/ranks.py $(BUILD)/bin
 	tests/venv.sh reference python tests/bench/evaluating.py $(BUILD)/bin "$(FETCHED)" "$(DATA)"
 	tests/venv.sh reference python tests/bench/packing.py $(BUILD)/bin

@@ -41,6 +41,7 @@ Device *cpu_open_with(const CpuInstructionSet *set, const DeviceRequest *request
                            .real_size = bf16 ? 2 : sizeof(float),
                            .memory_bytes = machine_memory(""),
                            .uses_host_memory = true,
+                           .host_threads = pool_threads(pool),
                            .pass_tokens = 2048};
     snprintf(cpu->device.description, sizeof cpu->device.description, "CPU (%s, %s%s)", set->name, bf16 ? "bf16, " : "",
              label_counted(pool_threads(pool), "thread").text);

@@ -87,10 +87,15 @@ int64_t file_read(File *file, void *data, size_t size, Error *err) {
 }
 
 bool file_read_at(File *file, void *data, size_t size, int64_t offset, Error *err) {
-    int64_t got = file_seek(file, offset, err) ? file_read(file, data, size, err) : -1;
-    if (got < 0) return false;
-    return (size_t)got == size || fail_damage(err, "%s is cut short: it ends before byte %s", file->name.text,
-                                              label_count(offset + (int64_t)size).text);
+    for (size_t done = 0; done < size;) {
+        const ssize_t got = TEMP_FAILURE_RETRY(pread(file->fd, (char *)data + done, size - done, offset + (off_t)done));
+        if (got < 0) return fail_system(err, "cannot read %s", file->name.text);
+        if (!got)
+            return fail_damage(err, "%s is cut short: it ends before byte %s", file->name.text,
+                               label_count(offset + (int64_t)size).text);
+        done += (size_t)got;
+    }
+    return true;
 }
 
 bool file_write(File *file, const void *data, size_t size, Error *err) {

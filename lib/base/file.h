@@ -50,7 +50,7 @@ int64_t file_read_some(File *file, void *data, size_t size, Error *err);
 /* Fills `data`, unless the input ends first. Returns the bytes read, or -1. */
 int64_t file_read(File *file, void *data, size_t size, Error *err);
 
-/* Reads exactly `size` bytes; a file that is too short is ERROR_DAMAGE. */
+/* Reads exactly `size` bytes; a file that is too short is ERROR_DAMAGE. Threads may do so at once. */
 bool file_read_at(File *file, void *data, size_t size, int64_t offset, Error *err);
 bool file_write(File *file, const void *data, size_t size, Error *err);
 bool file_seek(File *file, int64_t offset, Error *err);

@@ -38,7 +38,8 @@ static bool write_tensors(const Export *export, File *out, Error *err) {
         HfTensor tensor;
         hf_tensor(export->family, param, 0, true, &tensor);
         if (!model_file_read_as(export->file, param, export->dtype, export->values, err)) return false;
-        if (tensor.transposed) hf_transpose(export->turned, export->values, param->shape[0], param->shape[1]);
+        if (tensor.transposed)
+            hf_transpose(export->turned, param->shape[0], export->values, param->shape[0], param->shape[1]);
         if (!dtype_write(out, export->dtype, tensor.transposed ? export->turned : export->values, param->count, err))
             return false;
     }

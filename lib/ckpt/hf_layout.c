@@ -174,12 +174,12 @@ bool hf_tensor(HfFamily family, const Param *param, int part, bool prefixed, HfT
     return true;
 }
 
-void hf_transpose(float *to, const float *from, int64_t rows, int64_t columns) {
+void hf_transpose(float *to, int64_t stride, const float *from, int64_t rows, int64_t columns) {
     enum { BAND = 16 }; /* rows in a sweep: a cache line of each row that is written */
     for (int64_t first = 0; first < rows; first += BAND) {
+        const int64_t end = min64(first + BAND, rows);
         for (int64_t column = 0; column < columns; column++) {
-            for (int64_t row = first; row < min64(first + BAND, rows); row++)
-                to[column * rows + row] = from[row * columns + column];
+            for (int64_t row = first; row < end; row++) to[column * stride + row] = from[row * columns + column];
         }
     }
 }

@@ -22,4 +22,5 @@ typedef struct {
 bool hf_tensor(HfFamily family, const Param *param, int part, bool prefixed, HfTensor *tensor);
 
 /* `from` is (rows, columns). */
-void hf_transpose(float *to, const float *from, int64_t rows, int64_t columns);
+/* The rows of `to` lie `stride` apart. */
+void hf_transpose(float *to, int64_t stride, const float *from, int64_t rows, int64_t columns);

@@ -59,6 +59,22 @@ static Safetensors *holder_of(const ModelFile *file, const char *name) {
     return holder;
 }
 
+/* A few rows at a time, which stay in the cache. */
+static bool read_transposed(Safetensors *holder, StoredTensor stored, const int64_t shape[2], float *values,
+                            Error *err) {
+    enum { ROWS = 32 };
+    float *band = memory_new((size_t)(ROWS * shape[1]), sizeof *band, err);
+    bool ok = band != NULL;
+    for (int64_t row = 0; ok && row < shape[0]; row += ROWS, stored.start += stored.count * dtype_size(stored.dtype)) {
+        const int64_t rows = min64(ROWS, shape[0] - row);
+        stored.count = rows * shape[1];
+        ok = safetensors_read(holder, &stored, band, err);
+        if (ok) hf_transpose(values + row, shape[0], band, rows, shape[1]);
+    }
+    free(band);
+    return ok;
+}
+
 /* With `values` NULL, it only finds the tensor's parts. */
 static bool read_tensor(ModelFile *file, const char *state, const Param *param, float *values, Error *err) {
     HfTensor part;
@@ -70,11 +86,8 @@ static bool read_tensor(ModelFile *file, const char *state, const Param *param, 
         StoredTensor stored;
         if (!safetensors_find(holder, part.name.text, param->rank, part.shape, &stored, err)) return false;
         if (!values) continue;
-        float *turned = part.transposed ? memory_new((size_t)part.count, sizeof *turned, err) : NULL;
-        ok = (turned || !part.transposed) &&
-             safetensors_read(holder, &stored, turned ? turned : values + i * part.count, err);
-        if (ok && turned) hf_transpose(values, turned, part.shape[0], part.shape[1]);
-        free(turned);
+        ok = part.transposed ? read_transposed(holder, stored, part.shape, values, err)
+                             : safetensors_read(holder, &stored, values + i * part.count, err);
     }
     return ok;
 }

@@ -83,7 +83,7 @@ bool loaded_model_new(LoadedModel *loaded, ModelFile *file, ModelUse use, Device
     if (!loaded->model) return false;
     loaded->arena = arena_plan(device, model_lay_out, loaded->model);
     return arena_allocate(&loaded->arena, model_lay_out, loaded->model, err) &&
-           model_fill(loaded->model, model_file_weights, file, err);
+           model_load(loaded->model, model_file_weights, file, err);
 }
 
 void loaded_model_free(LoadedModel *loaded) {

@@ -3,10 +3,7 @@
 #include "base/arith.h"
 #include "base/memory.h"
 
-#include <math.h>
 #include <stdlib.h>
-
-enum { FILLING_BYTES = 1 << 16 }; /* the least workspace that weights are rounded through */
 
 Model *model_new(const ModelConfig *config, ModelUse use, Device *device, Error *err) {
     Model *model = memory_new(1, sizeof *model + (size_t)config->layers * sizeof(BlockMemory), err);
@@ -127,47 +124,6 @@ int64_t model_bytes(const ModelConfig *config, ModelUse use, Device *device) {
     const Arena plan = model ? arena_plan(device, model_lay_out, model) : (Arena){0};
     model_free(model);
     return arena_bytes(&plan);
-}
-
-/* In doubles, since a far position's angle loses its digits in a float. */
-static bool fill_turns(Model *model, Error *err) {
-    const int64_t size = model->config.width / model->config.heads, count = model->config.context * size;
-    float *turns = memory_new((size_t)count, sizeof *turns, err);
-    if (!turns) return false;
-    for (int64_t position = 0; position < model->config.context; position++) {
-        for (int64_t i = 0; i < size / 2; i++) {
-            const double angle = (double)position * pow(10000, -2.0 * (double)i / (double)size);
-            turns[position * size + i] = (float)cos(angle), turns[position * size + size / 2 + i] = (float)sin(angle);
-        }
-    }
-    model->device->ops->upload(model->device, model->turns, turns, (size_t)count * sizeof *turns);
-    free(turns);
-    return true;
-}
-
-/* Reals that are no floats are rounded on the device, a workspace at a time. */
-static void put_tensor(Model *model, const Param *param, const float *values) {
-    Device *device = model->device;
-    const bool rounds = device->real_size != sizeof *values;
-    const int64_t most =
-        rounds ? (int64_t)(model->workspace_bytes / FILLING_BYTES * FILLING_BYTES / sizeof *values) : param->count;
-    for (int64_t done = 0; done < param->count; done += most) {
-        const int64_t count = min64(most, param->count - done);
-        void *to = (char *)model->weights + (size_t)(param->offset + done) * device->real_size;
-        device->ops->upload(device, rounds ? model->workspace : to, values + done, (size_t)count * sizeof *values);
-        if (rounds) device->ops->to_reals(device, to, model->workspace, count);
-    }
-}
-
-bool model_fill(Model *model, TensorSource *source, void *context, Error *err) {
-    float *values = memory_new((size_t)model->params.largest, sizeof *values, err);
-    bool ok = values != NULL;
-    for (const Param *param = model->params.items; ok && param < model->params.items + model->params.count; param++) {
-        ok = source(context, param, values, err);
-        if (ok) put_tensor(model, param, values);
-    }
-    free(values);
-    return ok && (!model->turns || fill_turns(model, err)) && model_wait(model, err);
 }
 
 bool model_wait(const Model *model, Error *err) { return model->device->ops->wait(model->device, err); }

@@ -1,4 +1,4 @@
-/* A transformer on a device. model.c holds its memory, and passes.c what it computes.
+/* A transformer on a device. model.c holds its memory, filling.c sets its weights, and passes.c is what it computes.
 
    A model is made in three moves: model_new; model_lay_out, through an arena; then its weights. */
 #pragma once
@@ -85,6 +85,8 @@ typedef struct Model {
     BlockMemory blocks[];
 } Model;
 
+enum { FILLING_BYTES = 1 << 16 }; /* the least workspace, since weights are rounded through it */
+
 Model *model_new(const ModelConfig *config, ModelUse use, Device *device, Error *err);
 
 /* An ArenaLayout whose context is a Model. The arena must outlive the model's use. */
@@ -98,6 +100,9 @@ typedef bool TensorSource(void *context, const Param *param, float *values, Erro
 
 /* Sets the weights, tensor by tensor. */
 bool model_fill(Model *model, TensorSource *source, void *context, Error *err);
+
+/* The same, and faster, for a source that several threads may use at once. */
+bool model_load(Model *model, TensorSource *source, void *context, Error *err);
 
 /* Waits for the passes below, whose results on the host are not there before. */
 bool model_wait(const Model *model, Error *err);
