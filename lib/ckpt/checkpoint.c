@@ -28,18 +28,23 @@ static void put_nested(Json *metadata, const char *key, Json *value) {
     json_free(value);
 }
 
+/* Tensor `index` of all the arrays, where `packed` values come before it. */
+static const float *values_of(const Checkpoint *checkpoint, int64_t index, int64_t packed) {
+    return checkpoint->tensors ? checkpoint->tensors[index] : checkpoint->values + packed;
+}
+
 static bool make_header(const Checkpoint *checkpoint, Buffer *text, Error *err) {
     const ParamTable *params = checkpoint->params;
     Json *header = json_object_new_object(), *metadata = json_object_new_object();
     Json *model = json_object_new_object(), *checksums = json_object_new_object();
     json_put(header, "__metadata__", metadata);
-    const float *values = checkpoint->values;
-    for (int64_t i = 0, offset = 0; i < checkpoint->array_count * params->count; i++) {
+    for (int64_t i = 0, offset = 0, packed = 0; i < checkpoint->array_count * params->count; i++) {
         const Param *param = &params->items[i % params->count];
         Path name = stored_name(checkpoint->arrays[i / params->count], param);
         safetensors_describe(header, name.text, checkpoint->dtype, param->rank, param->shape, &offset);
-        json_put_hex(checksums, name.text, checksum(values, (size_t)param->count * sizeof *values, 0));
-        values += param->count;
+        json_put_hex(checksums, name.text,
+                     checksum(values_of(checkpoint, i, packed), (size_t)param->count * sizeof(float), 0));
+        packed += param->count;
     }
     model_config_put(checkpoint->config, model);
     json_put_hex(metadata, "header_checksum", 0);
@@ -60,23 +65,37 @@ static bool make_header(const Checkpoint *checkpoint, Buffer *text, Error *err) 
     return ok;
 }
 
-static bool write_all(const Checkpoint *checkpoint, File *file, Error *err) {
-    const size_t count = (size_t)(checkpoint->array_count * checkpoint->params->parameters);
-    for (size_t i = 0; i < count; i++) {
-        if (!isfinite(checkpoint->values[i]))
-            return fail(err, "the run diverged: %s would hold values that are not finite", file->name.text);
+static bool all_finite(const float *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        if (!isfinite(values[i])) return false;
     }
+    return true;
+}
+
+static bool write_all(const Checkpoint *checkpoint, File *file, Error *err) {
+    const ParamTable *params = checkpoint->params;
     Buffer header = {0};
-    const bool ok = make_header(checkpoint, &header, err) && safetensors_write_header(file, &header, err) &&
-                    dtype_write(file, checkpoint->dtype, checkpoint->values, (int64_t)count, err);
+    bool ok = make_header(checkpoint, &header, err) && safetensors_write_header(file, &header, err);
     buffer_free(&header);
+    for (int64_t i = 0, packed = 0; ok && i < checkpoint->array_count * params->count;) {
+        const float *run = values_of(checkpoint, i, packed); /* of tensors that lie end to end */
+        int64_t count = 0;
+        while (i < checkpoint->array_count * params->count && values_of(checkpoint, i, packed + count) == run + count)
+            count += params->items[i++ % params->count].count;
+        ok = all_finite(run, count)
+                 ? dtype_write(file, checkpoint->dtype, run, count, err)
+                 : fail(err, "the run diverged: %s would hold values that are not finite", file->name.text);
+        packed += count;
+    }
     return ok;
 }
 
 bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err) {
     AtomicFile atomic;
-    return atomic_file_begin(&atomic, path, err) &&
-           atomic_file_end(&atomic, write_all(checkpoint, &atomic.file, err), err);
+    const bool begun = atomic_file_begin(&atomic, path, err),
+               written = begun && write_all(checkpoint, &atomic.file, err);
+    if (checkpoint->all_read) sem_post(checkpoint->all_read);
+    return begun && atomic_file_end(&atomic, written, err);
 }
 
 bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *err) {

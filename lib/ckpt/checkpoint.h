@@ -4,6 +4,8 @@
 
 #include "ckpt/model_file.h"
 
+#include <semaphore.h>
+
 typedef struct {
     const ModelConfig *config;
     const ParamTable *params;
@@ -13,8 +15,10 @@ typedef struct {
     uint64_t data_digest;
     const char *const *arrays; /* an array's tensors are stored as ARRAY.NAME; the weights' array is NULL, and first */
     int array_count;
-    const float *values; /* every tensor of each array in turn, on the host */
-    Dtype dtype;         /* that they are stored as, and have been rounded to */
+    const float *values;         /* every tensor of each array in turn, on the host */
+    Dtype dtype;                 /* that they are stored as, and have been rounded to */
+    const float *const *tensors; /* or in place of `values`, where each of them is */
+    sem_t *all_read; /* if set, it is posted once the values are free to change, which is before the slow sync */
 } Checkpoint;
 
 /* The file appears whole or not at all. Values that are not finite are refused. */

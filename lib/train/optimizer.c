@@ -98,6 +98,15 @@ bool optimizer_collect(Optimizer *optimizer, int array, float *values, Error *er
     return ranks_wait(ranks, err);
 }
 
+void optimizer_locate(const Optimizer *optimizer, const float **tensors) {
+    const Partition *partition = &optimizer->zero.partition;
+    for (int array = 0; array < OPTIMIZER_ARRAYS; array++) {
+        for (const Part *part = partition->parts; part < partition->parts + partition->part_count; part++) {
+            if (!part->first) *tensors++ = values_of(optimizer, array, part);
+        }
+    }
+}
+
 /* In stage 0 every rank has the whole gradient, and rank 0 speaks for all. */
 void optimizer_measure(Optimizer *optimizer) {
     const Zero *zero = &optimizer->zero;

@@ -28,6 +28,9 @@ bool optimizer_fill(Optimizer *optimizer, int array, TensorSource *source, void 
 /* Brings every tensor of an array in turn to `values`, on rank 0's host, through one small buffer on each device. */
 bool optimizer_collect(Optimizer *optimizer, int array, float *values, Error *err);
 
+/* For a rank that is alone, and so has each tensor in one part: where every tensor of each array in turn lies. */
+void optimizer_locate(const Optimizer *optimizer, const float **tensors);
+
 /* Once the step's passes are queued; then, after a wait, this rank's share of the gradient's squared norm. */
 void optimizer_measure(Optimizer *optimizer);
 double optimizer_own_squares(const Optimizer *optimizer);

@@ -90,8 +90,9 @@ static Path path_for(const Saver *saver) {
 static void *write_checkpoint(void *context) {
     Saver *saver = context;
     const double started = clock_seconds();
-    saver->written = file_sync(saver->metrics, &saver->error) &&
-                     checkpoint_save(&saver->writing, path_for(saver).text, &saver->error);
+    const bool synced = file_sync(saver->metrics, &saver->error);
+    if (!synced && saver->writing.all_read) sem_post(saver->writing.all_read);
+    saver->written = synced && checkpoint_save(&saver->writing, path_for(saver).text, &saver->error);
     saver->ok = saver->written && prune(saver, &saver->error);
     saver->took = clock_seconds() - started;
     return NULL;
@@ -113,15 +114,27 @@ bool saver_collect(Saver *saver, bool wait, Error *err) {
     return !saver->busy || (wait ? pthread_join : pthread_tryjoin_np)(saver->thread, NULL) != 0 || report(saver, err);
 }
 
+/* Nothing changes them before the next update, so the next step's passes run beside the writing. */
+static void borrow_arrays(Saver *saver) {
+    Trainer *trainer = saver->trainer;
+    optimizer_locate(&trainer->optimizer, saver->tensors);
+    sem_init(&saver->all_read, 0, 0);
+    saver->writing.tensors = saver->tensors;
+    saver->writing.all_read = trainer->borrowed = &saver->all_read;
+}
+
 bool saver_start(Saver *saver, int64_t step, Error *err) {
     Trainer *trainer = saver->trainer;
     const Model *model = trainer->model;
     const int arrays = step < 0 ? 1 : OPTIMIZER_ARRAYS;
-    const bool writes = !trainer->ranks->rank;
-    const bool ready = saver_collect(saver, true, err) &&
-                       (!writes || saver->copy || (saver->copy = pages_new(trainer_copy_bytes(trainer), err)));
+    const bool writes = !trainer->ranks->rank, borrows = trainer_lends_arrays(trainer);
+    const bool ready = saver_collect(saver, true, err) && (!writes || saver->copy || !trainer_copy_bytes(trainer) ||
+                                                           (saver->copy = pages_new(trainer_copy_bytes(trainer), err)));
+    if (ready && borrows && !saver->tensors &&
+        !(saver->tensors = memory_new((size_t)(OPTIMIZER_ARRAYS * model->params.count), sizeof *saver->tensors, err)))
+        return false;
     if (!ranks_agree(trainer->ranks, ready, err)) return false;
-    for (int array = 0; array < arrays; array++) {
+    for (int array = 0; !borrows && array < arrays; array++) {
         if (!optimizer_collect(&trainer->optimizer, array,
                                writes ? saver->copy + array * model->params.parameters : NULL, err))
             return false;
@@ -142,11 +155,13 @@ bool saver_start(Saver *saver, int64_t step, Error *err) {
                                   OPTIMIZER_STATES,
                                   arrays,
                                   saver->copy};
+    if (borrows) borrow_arrays(saver);
     saver->busy = pthread_create(&saver->thread, NULL, write_checkpoint, saver) == 0;
     return saver->busy || (write_checkpoint(saver), report(saver, err));
 }
 
 void saver_free(Saver *saver) {
     saver_collect(saver, true, &(Error){0});
+    free(saver->tensors);
     if (saver->copy) pages_free(saver->copy, trainer_copy_bytes(saver->trainer));
 }

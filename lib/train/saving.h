@@ -19,7 +19,9 @@ typedef struct {
     File *metrics;
     int64_t saved_step; /* of the newest checkpoint that is known to be on disk, or -1 */
 
-    float *copy; /* of the tensors, for the thread */
+    float *copy;           /* of the tensors, for the thread */
+    const float **tensors; /* or where the trainer has them */
+    sem_t all_read;
     Checkpoint writing;
     int64_t best_step;
     bool busy, written, ok;
@@ -28,7 +30,7 @@ typedef struct {
     Error error;
 } Saver;
 
-/* Takes a copy of the run as it is after `step`, and starts to write it; -1 writes the initial weights. It first waits
+/* Starts to write the run as it is after `step`; -1 writes the initial weights. It first waits
    for the save before. All ranks call it, and rank 0 writes. Afterwards the thread removes the checkpoints that --keep
    does not keep. */
 bool saver_start(Saver *saver, int64_t step, Error *err);

@@ -4,9 +4,11 @@
 #include "base/progress.h"
 #include "base/random.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { FIRST_PASS_ROUTINE = UPDATE_ROUTINE + 1 }; /* passes differ by their rows, and in being a step's last */
 
@@ -16,8 +18,13 @@ static int64_t most_own_rows(const Trainer *trainer) {
 
 int64_t trainer_passes(const Trainer *trainer) { return ceil_div(most_own_rows(trainer), trainer->micro_rows); }
 
+bool trainer_lends_arrays(const Trainer *trainer) {
+    return trainer->model->device->host_threads && trainer->ranks->count == 1;
+}
+
 size_t trainer_copy_bytes(const Trainer *trainer) {
-    return (size_t)(OPTIMIZER_ARRAYS * trainer->model->params.parameters) * sizeof(float);
+    const int arrays = trainer_lends_arrays(trainer) ? trainer->options->keep_weights : OPTIMIZER_ARRAYS;
+    return (size_t)(arrays * trainer->model->params.parameters) * sizeof(float);
 }
 
 static void lay_out(void *context, Arena *arena) {
@@ -215,6 +222,8 @@ bool trainer_step(Trainer *trainer, int64_t step, StepResult *result, Error *err
     trainer->diverging = !isfinite(result->loss) || (!isfinite(result->grad_norm) && result->loss_scale <= 1);
     if (trainer->state.loss_scale != result->loss_scale) trainer->staged_step = -1; /* its weights hold the old scale */
     const Update update = {trainer->state.updates, step, result->lr, result->loss_scale, sums[SQUARES]};
+    if (trainer->borrowed) TEMP_FAILURE_RETRY(sem_wait(trainer->borrowed));
+    trainer->borrowed = NULL;
     result->skipped ? zero_clear_gradients(&trainer->optimizer.zero) : optimizer_update(&trainer->optimizer, &update);
     return true;
 }

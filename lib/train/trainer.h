@@ -21,8 +21,9 @@ typedef struct {
     Arena arena;
     Optimizer optimizer; /* with `state`, all that a checkpoint needs */
     RunState state;
-    Json *tuning;   /* holds the choices that checkpoints carry, as state_tuning reads them; or NULL */
-    bool diverging; /* the last step was not finite */
+    sem_t *borrowed; /* if a checkpoint is being written from its arrays, what the next update waits for */
+    Json *tuning;    /* holds the choices that checkpoints carry, as state_tuning reads them; or NULL */
+    bool diverging;  /* the last step was not finite */
 
     Row *rows;                          /* of a step */
     int64_t tokens, targets[ROW_KINDS]; /* without padding; and those that have a loss */
@@ -42,7 +43,10 @@ bool trainer_allocate(Trainer *trainer, Error *err);
 /* Every rank takes this many passes in a step, though some may have no rows for the last. */
 int64_t trainer_passes(const Trainer *trainer);
 
-/* The size of the copy that a checkpoint is written from. */
+/* Whether the host can read the optimizer's arrays, whole, where they lie. */
+bool trainer_lends_arrays(const Trainer *trainer);
+
+/* The size of the copy that checkpoints are otherwise written from, and that --keep-weights passes through. */
 size_t trainer_copy_bytes(const Trainer *trainer);
 
 /* Forward and backward, as MFU counts them: 6 for each parameter, and causal attention's. */

@@ -14,7 +14,7 @@ from prose import prose
 from training import THREADS, output_of
 
 BATCH_TOKENS, STEPS = 2048, 1000
-RATES = 1e-3, 2e-3, 4e-3
+RATES = 2e-3, 4e-3, 8e-3
 SHARES = 0.25, 0.4
 
 

@@ -1,7 +1,8 @@
 """The peer: GPT-2 in PyTorch, with SDPA, fused AdamW and a padded vocabulary. Prints each step's tokens/s.
 
-Usage: torch_trainer.py eager|compiled LAYERS HEADS WIDTH CONTEXT ROWS LENGTH STEPS THREADS
-eager is fp32 on the CPU. compiled is torch.compile with bf16 autocast, on the GPU if there is one.
+Usage: torch_trainer.py eager|onednn|compiled LAYERS HEADS WIDTH CONTEXT ROWS LENGTH STEPS THREADS
+eager is fp32 on the CPU. onednn is the same with its products in oneDNN, which beats MKL on some processors.
+compiled is torch.compile with bf16 autocast, on the GPU if there is one.
 """
 
 import sys
@@ -12,6 +13,26 @@ from torch import nn
 from torch.nn import functional
 
 VOCABULARY = 50304
+
+
+class OneDnnLinear(torch.autograd.Function):
+    """PyTorch has no switch for this, but its compiler calls the same operator."""
+
+    @staticmethod
+    def product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+    @staticmethod
+    def forward(context, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        context.save_for_backward(x, weight)
+        return OneDnnLinear.product(x, weight, bias)
+
+    @staticmethod
+    def backward(context, d_out: torch.Tensor) -> tuple:
+        x, weight = context.saved_tensors
+        rows = d_out.flatten(0, -2)
+        d_bias = rows.sum(0) if context.needs_input_grad[2] else None
+        return OneDnnLinear.product(d_out, weight.T), OneDnnLinear.product(x.flatten(0, -2).T, rows.T).T, d_bias
 
 
 class Block(nn.Module):
@@ -37,6 +58,8 @@ def main() -> None:
     device = "cuda" if compiled and torch.cuda.is_available() else "cpu"
     torch.set_num_threads(threads)
     torch.manual_seed(0)
+    if sys.argv[1] == "onednn":
+        functional.linear = lambda x, weight, bias=None: OneDnnLinear.apply(x, weight, bias)
     tokens, positions = nn.Embedding(VOCABULARY, width).to(device), nn.Embedding(context, width).to(device)
     body = nn.Sequential(*(Block(heads, width) for _ in range(layers)), nn.LayerNorm(width)).to(device)
     parameters = [tokens.weight, positions.weight, *body.parameters()]

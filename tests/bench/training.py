@@ -42,6 +42,7 @@ class Work(NamedTuple):
 
 WORKS = {
     "GPT-2 124M, 4 x 256": Work(12, 12, 768, 1024, 4, 256, WARM_STEPS + 3),
+    "GPT-2 124M, 1 x 1,024": Work(12, 12, 768, 1024, 1, 1024, WARM_STEPS + 3),
     "4 layers, width 128, 16 x 128": Work(4, 4, 128, 128, 16, 128, WARM_STEPS + 10),
 }
 
@@ -57,36 +58,59 @@ def make_shards(tools: Path, folder: Path, *tokenize_options: str) -> None:
     output_of(tools / "shard", "-q", "-o", folder, input=stream)
 
 
-def our_rates(tools: Path, shards: Path, work: Work, device: str = "cpu") -> list[float]:
-    options = [*work.options(), f"--threads={THREADS}", f"--device={device}", "--gpus=1", f"--shards={shards}"]
+def run_weighed(*command: object, **options: object) -> tuple[list[str], int]:
+    """The lines that a command prints, and its peak resident bytes."""
+    with subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, text=True, **options) as process:
+        lines = process.stdout.readlines()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), process.args)
+    return lines, usage.ru_maxrss * 1024
+
+
+class Outcome(NamedTuple):
+    rates: list[float]
+    memory: int
+
+    def rate(self) -> float:
+        return statistics.median(self.rates[WARM_STEPS:])
+
+
+def our_run(tools: Path, shards: Path, work: Work, *more: str) -> Outcome:
+    options = [*work.options(), f"--threads={THREADS}", "--gpus=1", f"--shards={shards}", *more]
     with tempfile.TemporaryDirectory() as run:
-        lines = output_of(tools / "train", "-q", "--json", "--ckpt", run, *options)
-    return [json.loads(line)["tokens_per_s"] for line in lines.splitlines()]
+        lines, memory = run_weighed(tools / "train", "-q", "--json", "--ckpt", run, *options)
+    return Outcome([json.loads(line)["tokens_per_s"] for line in lines], memory)
 
 
-def torch_rates(work: Work, mode: str = "eager") -> list[float]:
+def torch_run(work: Work, mode: str) -> Outcome:
     script = Path(__file__).resolve().with_name("torch_trainer.py")
-    lines = output_of(sys.executable, script, mode, *work, THREADS, env=TORCH_ENVIRONMENT)
-    return [float(line) for line in lines.splitlines()]
+    lines, memory = run_weighed(sys.executable, script, mode, *work, THREADS, env=TORCH_ENVIRONMENT)
+    return Outcome([float(line) for line in lines], memory)
 
 
 def main() -> None:
-    tools, rounds = Path(sys.argv[1]).resolve(), int(sys.argv[2]) if len(sys.argv) > 2 else 5
-    print(f"Training tokens/s on {THREADS} threads: the median of {rounds} interleaved rounds")
-    print(f"{'':32}{'lmpipe':>8}{'PyTorch':>9}{'ratio':>7}  range of the ratio")
+    tools, rounds = Path(sys.argv[1]).resolve(), int(sys.argv[2]) if len(sys.argv) > 2 else 3
+    print(f"Training on {THREADS} threads: the median of {rounds} interleaved rounds; a ratio is of lmpipe in fp32")
     with tempfile.TemporaryDirectory() as shards:
         make_shards(tools, Path(shards))
+        runners = {
+            "lmpipe": lambda work: our_run(tools, Path(shards), work, "--device=cpu"),
+            "PyTorch": lambda work: torch_run(work, "eager"),
+            "PyTorch on oneDNN": lambda work: torch_run(work, "onednn"),
+            "lmpipe in bf16": lambda work: our_run(tools, Path(shards), work, "--device=cpu", "--precision=bf16"),
+        }
         for name, work in WORKS.items():
-            ours, theirs = [], []
-            for _ in range(rounds):
-                ours.append(statistics.median(our_rates(tools, Path(shards), work)[WARM_STEPS:]))
-                theirs.append(statistics.median(torch_rates(work)[WARM_STEPS:]))
-            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-            print(
-                f"{name:32}{statistics.median(ours):8,.0f}{statistics.median(theirs):9,.0f}"
-                f"{statistics.median(ratios):7.2f}  {min(ratios):.2f} to {max(ratios):.2f}",
-                flush=True,
-            )
+            turns = [{who: run(work) for who, run in runners.items()} for _ in range(rounds)]
+            print(f"{name:32}{'tokens/s':>9}{'MiB':>7}{'ratio':>7}  range of the ratio")
+            for who in runners:
+                ratios = [turn["lmpipe"].rate() / turn[who].rate() for turn in turns]
+                print(
+                    f"  {who:30}{statistics.median(turn[who].rate() for turn in turns):9,.0f}"
+                    f"{max(turn[who].memory for turn in turns) / 2**20:7,.0f}"
+                    f"{statistics.median(ratios):7.2f}  {min(ratios):.2f} to {max(ratios):.2f}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 /* Preloaded into train. FAULT="CALL N fail" makes the Nth write, fsync or rename fail, and "CALL N kill" kills the
-   process there: before the call, or halfway through a write. */
+   process there: before the call, or halfway through a write. "write 0 slow" delays the writes of every thread but the
+   first. */
 
 #include <errno.h>
 #include <fcntl.h>
@@ -26,6 +27,8 @@ static int strike(void) {
 }
 
 ssize_t write(int fd, const void *data, size_t size) {
+    const char *fault = getenv("FAULT");
+    if (fault && strstr(fault, "slow") && gettid() != getpid()) usleep(20000);
     const bool due = fd > STDERR_FILENO && is_due("write");
     const long written = syscall(SYS_write, fd, data, due ? size / 2 : size);
     return due ? strike() : written;

@@ -1,10 +1,18 @@
-/* The processor's limits on all the device's threads: the best of a few bursts of multiplying, and of reading memory.
+/* The processor's limits on all the device's threads: the best of a few bursts of multiplying, and of rewriting memory.
  */
 #include "base/memory.h"
 #include "base/progress.h"
 #include "kernels/cpu/ops/kernels.h"
 
-enum { TRIALS = 5, CHAINS = 12, TURNS = 1 << 22, STREAMS = 4, MEMORY_BYTES = 512 << 20, TASK_FLOATS = 1 << 20 };
+enum {
+    TRIALS = 5,
+    CHAINS = 12,
+    TURNS = 1 << 18,
+    BURSTS = 16,
+    STREAMS = 4,
+    MEMORY_BYTES = 512 << 20,
+    TASK_FLOATS = 1 << 20
+};
 
 static void multiply(void *context, int64_t task, int thread) {
     volatile float seed = 1; /* or the compiler would do the work */
@@ -19,31 +27,29 @@ static void multiply(void *context, int64_t task, int thread) {
     for (int i = 0; i < CHAINS; i++) seed = vec_sum(sums[i]);
 }
 
-static void fill(const void *memory, int64_t begin, int64_t end) { floats_zero((float *)memory + begin, end - begin); }
-
-static void read_through(const void *memory, int64_t begin, int64_t end) {
-    Vec sum = {0};
+static void rewrite(const void *memory, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < begin + TASK_FLOATS / STREAMS; i += LANES) {
-        Vec all = {0};
 #pragma GCC unroll 4
-        for (int64_t s = 0; s < STREAMS; s++) all += vec_load((const float *)memory + i + s * (TASK_FLOATS / STREAMS));
-        sum += all;
+        for (int64_t s = 0; s < STREAMS; s++)
+            vec_add_to_some((float *)memory + i + s * (TASK_FLOATS / STREAMS), vec_splat(1), LANES);
     }
-    *((float *)memory + begin) = vec_sum(sum);
+}
+
+static double sweeps_a_second(Device *device, RangeTask *sweep, float *memory) {
+    const double began = clock_seconds();
+    cpu_run_ranges(device, MEMORY_BYTES / sizeof *memory, TASK_FLOATS, sweep, memory);
+    return 1 / (clock_seconds() - began);
 }
 
 void cpu_measure_peaks(Device *device, double *flops, double *bandwidth) {
     float *memory = pages_new(MEMORY_BYTES, &(Error){0});
+    const int64_t bursts = (int64_t)BURSTS * cpu_threads(device);
     *flops = *bandwidth = 0;
-    if (!memory) return;
-    cpu_run_ranges(device, MEMORY_BYTES / sizeof *memory, TASK_FLOATS, fill, memory);
-    for (int trial = 0; trial < TRIALS; trial++) {
+    for (int trial = 0; memory && trial < TRIALS; trial++) {
         const double began = clock_seconds();
-        cpu_run(device, cpu_threads(device), multiply, NULL);
-        const double between = clock_seconds();
-        cpu_run_ranges(device, MEMORY_BYTES / sizeof *memory, TASK_FLOATS, read_through, memory);
-        *bandwidth = fmax(*bandwidth, MEMORY_BYTES / (clock_seconds() - between));
-        *flops = fmax(*flops, 2.0 * WORD_REALS * LANES * CHAINS * TURNS * cpu_threads(device) / (between - began));
+        cpu_run(device, bursts, multiply, NULL);
+        *flops = fmax(*flops, 2.0 * WORD_REALS * LANES * CHAINS * TURNS * (double)bursts / (clock_seconds() - began));
+        *bandwidth = fmax(*bandwidth, 2.0 * MEMORY_BYTES * sweeps_a_second(device, rewrite, memory));
     }
-    pages_free(memory, MEMORY_BYTES);
+    if (memory) pages_free(memory, MEMORY_BYTES);
 }
