@@ -95,7 +95,7 @@ static bool record_sample(void *context, const Sample *sample, Error *err) {
     return run_record(sampling->run, line, err);
 }
 
-/* The same random numbers at every step, so that only the model changes. */
+/* The same random numbers for every prompt and at every step, so that only the model changes. */
 static bool sample_prompts(Run *run, int64_t step, int64_t samples, Error *err) {
     const TrainOptions *options = &run->options;
     const GenerateOptions wanted = {NULL,
@@ -105,10 +105,12 @@ static bool sample_prompts(Run *run, int64_t step, int64_t samples, Error *err) 
                                     {options->sample_temperature, options->sample_top_k, 1},
                                     options->init_rules.seed};
     ModelFile file = live_model(run);
-    Span prompts[TEXT_LIST_MAX];
-    for (int i = 0; i < options->prompts.count; i++) prompts[i] = span_of(options->prompts.items[i]);
-    return !options->prompts.count || generate(&file, run->ranks.device, prompts, options->prompts.count, &wanted,
-                                               record_sample, &(Sampling){run, step}, err);
+    for (int i = 0; i < options->prompts.count; i++) {
+        const Span prompt = span_of(options->prompts.items[i]);
+        if (!generate(&file, run->ranks.device, &prompt, 1, &wanted, record_sample, &(Sampling){run, step}, err))
+            return false;
+    }
+    return true;
 }
 
 bool run_sample(Run *run, int64_t step, Error *err) {

@@ -8,8 +8,6 @@
 
 #include <stdio.h>
 
-static Span span_of(const char *text) { return (Span){text, strlen(text)}; }
-
 /* Worked out from the regular expression; | marks each cut. */
 static void words_are_cut_by_gpt2s_rule(void **state) {
     static const char *const cases[] = {"I|'ll| say| don|'t|,| DON|'|T", "a|  | b|\n|\n|c|  ", "x|1| 22|.|5|e| ?!'|s",
