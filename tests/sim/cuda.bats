@@ -114,7 +114,7 @@ operations() {
     "${plan[@]}" | jq -e '.memory_bytes < 81559 * 1048576'
     refused 0 "would be refused" "${plan[@]}" --micro-batch $(((512 + passes - 2) / (passes - 1)))
     make_data
-    refused 1 "needs 1.3 TiB (weights 450.1 GiB, gradients" train_small --ckpt out --device cuda --layers 100 --width 8192
+    refused 1 "needs 1.3 TiB (weights 150.0 GiB, gradients" train_small --ckpt out --device cuda --layers 100 --width 8192
     [ ! -e out ]
 }
 
