@@ -49,8 +49,16 @@ struct Rates {
     float step, unbias; /* factors on the update and on sqrt(second moment) */
 };
 
-template <typename Real>
-__global__ void update(const double *grad_squares, Rates rates, const Stretch *stretches, int count) {
+/* All that changes from one update to the next. Only the stretches in use are sent. */
+struct Table {
+    Rates rates;
+    Stretch stretches[SPANS_AT_ONCE];
+};
+static_assert(sizeof(Table) <= MOST_NUMBER_BYTES);
+
+template <typename Real> __global__ void update(const double *grad_squares, const Table *table, int count) {
+    const Rates rates = table->rates;
+    const Stretch *stretches = table->stretches;
     int index = 0;
     for (int step = SPANS_AT_ONCE / 2; step; step /= 2) {
         if (index + step < count && stretches[index + step].first_block <= blockIdx.x) index += step;
@@ -109,19 +117,19 @@ void gpu_adamw(Device *device, const AdamW *op) {
                          (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update)))};
     for (int64_t first = 0; first < op->span_count; first += SPANS_AT_ONCE) {
         const int count = (int)min64(SPANS_AT_ONCE, op->span_count - first);
-        Stretch stretches[SPANS_AT_ONCE];
+        Table table = {rates};
         int64_t blocks = 0;
         for (int i = 0; i < count; i++) {
             const AdamSpan &span = op->spans[first + i];
-            stretches[i] = {span, blocks, (float)(1 - op->lr * span.weight_decay)};
+            table.stretches[i] = {span, blocks, (float)(1 - op->lr * span.weight_decay)};
             blocks += ceil_div(span.count, int64_t{BLOCK} * WIDE);
         }
-        gpu_upload(device, device->workspace, stretches, count * sizeof(Stretch));
+        const void *sent = send_numbers(gpu_of(device), &table, offsetof(Table, stretches) + count * sizeof(Stretch));
         with_reals(device, [&](auto real) {
-            launch<update<decltype(real)>>(gpu_of(device), "AdamW", {blocks}, op->grad_squares, rates,
-                                           static_cast<Stretch *>(device->workspace), count);
+            launch<update<decltype(real)>>(gpu_of(device), "AdamW", {blocks}, op->grad_squares,
+                                           static_cast<const Table *>(sent), count);
         });
     }
 }
 
-int64_t adamw_workspace() { return max64(SQUARE_PARTS * sizeof(double), SPANS_AT_ONCE * sizeof(Stretch)); }
+int64_t squares_workspace() { return SQUARE_PARTS * sizeof(double); }

@@ -26,17 +26,24 @@ template <typename P> __global__ void join_cache(KeyValueCache cache, const void
         P::load(qkv, at + (token + 1) * width).store(cache.entries, (cache.slots[token] - token) * 2 * width + at);
 }
 
+Varying<Dropout> dropout_of(Gpu *gpu, const Attention &op) {
+    return op.dropout.rate != 0 ? varying(gpu, op.dropout) : Varying<Dropout>{};
+}
+
 void forward(Gpu *gpu, const Attending &all) {
     (flash_applies(gpu, all.op.head_size) ? flash_forward : tiled_forward)(gpu, all);
 }
 
 } // namespace
 
-void gpu_attention(Device *device, const Attention *op) { forward(gpu_of(device), {*op}); }
+void gpu_attention(Device *device, const Attention *op) {
+    Gpu *gpu = gpu_of(device);
+    forward(gpu, {*op, {}, {}, nullptr, dropout_of(gpu, *op)});
+}
 
 void gpu_attention_backward(Device *device, const Attention *op, const AttentionGrad *grad) {
     Gpu *gpu = gpu_of(device);
-    const Attending all = {*op, {}, *grad, static_cast<float *>(device->workspace)};
+    const Attending all = {*op, {}, *grad, static_cast<float *>(device->workspace), dropout_of(gpu, *op)};
     with_packs(gpu, op->head_size, [&](auto pack) {
         launch<find_deltas<decltype(pack)>>(gpu, "attention: deltas",
                                             thread_each(op->rows * op->length * op->heads * DELTA_LANES), all);

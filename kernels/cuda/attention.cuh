@@ -16,7 +16,8 @@ struct Attending {
     Attention op;
     KeyValueCache cache; /* without entries, attention is within rows */
     AttentionGrad grad;
-    float *deltas; /* as log_sums */
+    float *deltas;            /* as log_sums */
+    Varying<Dropout> dropout; /* of op.dropout, a kernel may read only the rate */
 
     /* Of rows, or of strands. */
     int64_t heads() const { return (cache.entries ? cache.strand_count : op.rows) * op.heads; }
@@ -54,7 +55,7 @@ template <typename Stored> struct OneHead {
     INLINE float log_sum(int query) const { return query < all.op.length ? log_sums()[query] : 0; }
     INLINE float delta(int query) const { return query < all.op.length ? deltas()[query] : 0; }
 
-    INLINE DropoutStream dropout() const { return dropout_stream(all.op.dropout, index); }
+    INLINE DropoutStream dropout() const { return dropout_stream(all.dropout.get(), index); }
     INLINE float kept(DropoutStream stream, int query, int key) const {
         return dropout_factor(stream, dropout_place(query, key, all.op.length));
     }

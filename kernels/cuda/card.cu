@@ -63,6 +63,15 @@ double peak_flops(const cudaDeviceProp &card, int index, Precision precision) {
     return 0;
 }
 
+/* Memory moves data on both edges of its clock. */
+double peak_bandwidth(int index) {
+    int kilohertz = 0, bus_bits = 0;
+    if (cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, index) != cudaSuccess ||
+        cudaDeviceGetAttribute(&bus_bits, cudaDevAttrGlobalMemoryBusWidth, index) != cudaSuccess)
+        return cudaGetLastError(), 0; /* or the next launch would take it for its own */
+    return 2e3 * kilohertz * bus_bits / 8;
+}
+
 } // namespace
 
 bool card_open(Gpu *gpu, const DeviceRequest *request) {
@@ -80,6 +89,7 @@ bool card_open(Gpu *gpu, const DeviceRequest *request) {
     if (status == cudaSuccess) status = cudaGetDeviceProperties(&card, index);
     if (status != cudaSuccess) return explain_absence(status, err);
     gpu->capability = 10 * card.major + card.minor;
+    gpu->multiprocessors = card.multiProcessorCount;
     status = cudaFuncGetAttributes(&code, (const void *)probe);
     if (status != cudaSuccess) return explain_no_code(status, card.name, gpu->capability, err);
 
@@ -93,6 +103,7 @@ bool card_open(Gpu *gpu, const DeviceRequest *request) {
     }
     gpu->real_size = gpu->precision >= PRECISION_BF16 ? 2 : sizeof(float);
     gpu->peak_flops = peak_flops(card, index, gpu->precision);
+    gpu->peak_bandwidth = peak_bandwidth(index);
     snprintf(gpu->description, sizeof gpu->description, "%.100s (sm_%d, %.4s)", card.name, gpu->capability,
              precision.text);
     return true;

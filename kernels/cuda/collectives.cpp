@@ -2,7 +2,7 @@
 
    A collective whose peer has gone never ends. So the communicator does not block, and once there is one the host
    polls, and aborts it on an error or when the team is given up. */
-#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/routines.h"
 
 #if __has_include(<nccl.h>)
 #include "kernels/cuda/nccl_library.h"
@@ -112,6 +112,7 @@ bool gpu_join(Device *device, const Team *team, Error *err) {
 void gpu_exchange(Device *device, const Transfer *transfers, int64_t count) {
     Gpu *gpu = gpu_of(device);
     Collectives &own = *gpu->collectives;
+    routine_cut(gpu);
     if (gpu->failed || !gpu_check(gpu, cudaEventRecord(own.ready, gpu->stream), "an exchange") ||
         !gpu_check(gpu, cudaStreamWaitEvent(own.stream, own.ready, 0), "an exchange") || !check(gpu, nccl.GroupStart()))
         return;
@@ -124,6 +125,7 @@ void gpu_settle(Device *device, bool but_the_newest) {
     Gpu *gpu = gpu_of(device);
     Collectives *own = gpu->collectives.get();
     if (!own || gpu->failed || own->started - but_the_newest <= own->settled) return;
+    routine_cut(gpu);
     own->settled = own->started - but_the_newest;
     gpu_check(gpu, cudaStreamWaitEvent(gpu->stream, own->done[(own->settled - 1) % 2], 0), "an exchange");
 }

@@ -6,8 +6,9 @@
 
 // clang-format off
 #define CUBLASLT_FUNCTIONS(X) \
-    X(Create) X(Destroy) X(GetStatusString) X(Matmul) X(MatmulAlgoGetHeuristic) \
-    X(MatmulDescCreate) X(MatmulDescSetAttribute) X(MatmulDescDestroy) X(MatrixLayoutCreate) X(MatrixLayoutDestroy) \
+    X(Create) X(Destroy) X(GetVersion) X(GetStatusString) X(Matmul) X(MatmulAlgoGetHeuristic) \
+    X(MatmulDescCreate) X(MatmulDescSetAttribute) X(MatmulDescDestroy) \
+    X(MatrixLayoutCreate) X(MatrixLayoutSetAttribute) X(MatrixLayoutDestroy) \
     X(MatmulPreferenceCreate) X(MatmulPreferenceSetAttribute) X(MatmulPreferenceDestroy)
 // clang-format on
 

@@ -19,11 +19,13 @@ enum FastPath { FLASH_ATTENTION, DECODE_ATTENTION, EPILOGUES, FAST_PATHS };
 struct Staging;
 struct Matmuls;
 struct Profile;
+struct Routines;
 struct Collectives;
 
 struct Gpu : Device {
     cudaStream_t stream;
-    int capability;       /* 90 for sm_90 */
+    int capability; /* 90 for sm_90 */
+    int multiprocessors;
     bool has_tensor_code; /* the code that it runs was built for sm_80 or later */
     bool fast[FAST_PATHS];
     decltype(DeviceRequest::warn) warn;
@@ -33,6 +35,7 @@ struct Gpu : Device {
 
     /* A shared_ptr can hold a type that only one file knows. */
     std::shared_ptr<Staging> staging;
+    std::shared_ptr<Routines> routines;
     std::shared_ptr<Matmuls> matmuls;
     std::shared_ptr<Profile> profile;         /* if LMPIPE_CUDA_PROFILE is set */
     std::shared_ptr<Collectives> collectives; /* once it has joined a team */
@@ -62,6 +65,15 @@ void gpu_leave(Device *, bool together);
 
 /* Waits for the stream, in the way that is safe with a team or without. */
 bool gpu_synchronise(Gpu *gpu);
+
+/* routines.cpp */
+void gpu_begin_routine(Device *, uint64_t name);
+void gpu_end_routine(Device *);
+
+/* matmul.cpp */
+void gpu_begin_tuning(Device *);
+const char *gpu_end_tuning(Device *);
+bool gpu_adopt_tuning(Device *, const char *choices);
 
 /* memory.cpp */
 bool gpu_measure_memory(Gpu *gpu);
@@ -103,5 +115,5 @@ int64_t norm_workspace(const Extent *);
 int64_t linear_workspace(const Extent *);
 int64_t attention_workspace(const Extent *);
 int64_t head_workspace(const Device *, const Extent *);
-int64_t adamw_workspace();
+int64_t squares_workspace();
 int64_t muon_workspace(const Extent *);

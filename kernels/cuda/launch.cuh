@@ -2,9 +2,8 @@
    is dynamic, so that the simulator knows its bounds. */
 #pragma once
 
-#include "kernels/cuda/gpu.h"
-#include "kernels/cuda/profile.h"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/routines.h"
 
 #define INLINE __device__ __forceinline__
 
@@ -33,9 +32,8 @@ void launch(Gpu *gpu, const char *name, Grid grid, Arguments... arguments) {
                   name);
     }
     if (gpu->failed || !grid.blocks) return;
-    Timed timed(gpu, name);
-    gpu_check(gpu,
-              start_kernel<Kernel>((unsigned)grid.blocks, (unsigned)grid.threads, grid.shared_bytes, gpu->stream,
-                                   arguments...),
-              name);
+    submit(gpu, name, [=] {
+        return cause_of(start_kernel<Kernel>((unsigned)grid.blocks, (unsigned)grid.threads, grid.shared_bytes,
+                                             gpu->stream, arguments...));
+    });
 }

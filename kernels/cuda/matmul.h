@@ -12,6 +12,7 @@ struct Product {
     int64_t rows, columns, depth;
     bool left_transposed, right_transposed;
     Output output;
+    int64_t batch = 1; /* of such products, whose operands each lie end to end */
 };
 
 /* The three products of a layer whose weight is (outputs, inputs). */

@@ -1,7 +1,7 @@
 /* Device memory, copies and waiting. Copies pass through pinned memory, so the host never waits for one. That memory is
    handed out in order, and is free again after a wait; only a step of over four million tokens fills it. */
-#include "kernels/cuda/gpu.h"
 #include "kernels/cuda/profile.h"
+#include "kernels/cuda/routines.h"
 
 extern "C" {
 #include "base/label.h"
@@ -46,6 +46,7 @@ static bool drain(Gpu *gpu) {
 /* Calls copy(pinned, offset, size) for each piece of `bytes`. */
 template <typename Copy> static void through_staging(Gpu *gpu, size_t bytes, Copy copy) {
     Staging &staging = *gpu->staging;
+    routine_cut(gpu);
     for (int64_t done = 0; !gpu->failed && done < (int64_t)bytes;) {
         if (staging.used == STAGING_BYTES && !drain(gpu)) return;
         const int64_t size = min64((int64_t)bytes - done, STAGING_BYTES - staging.used);
@@ -74,6 +75,7 @@ void gpu_download(Device *device, void *host, const void *from, size_t bytes) {
 
 bool gpu_wait(Device *device, Error *err) {
     Gpu *gpu = gpu_of(device);
+    routine_cut(gpu);
     if (!gpu->failed && drain(gpu)) return true;
     *err = gpu->failure;
     return false;
@@ -81,8 +83,7 @@ bool gpu_wait(Device *device, Error *err) {
 
 void gpu_zero(Device *device, void *memory, size_t bytes) {
     Gpu *gpu = gpu_of(device);
-    Timed timed(gpu, "zero");
-    if (!gpu->failed) gpu_check(gpu, cudaMemsetAsync(memory, 0, bytes, gpu->stream), "clearing memory");
+    submit(gpu, "zero", [=] { return cause_of(cudaMemsetAsync(memory, 0, bytes, gpu->stream)); });
 }
 
 void *gpu_reserve(Device *device, size_t bytes, Error *err) {

@@ -1,6 +1,7 @@
 /* The module's entry: opening and closing the device, and its table of operations. */
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/profile.h"
+#include "kernels/cuda/routines.h"
 
 #include <algorithm>
 #include <stdlib.h>
@@ -19,7 +20,7 @@ namespace {
 
 size_t workspace_bytes(const Device *device, const Extent *extent) {
     return std::max({embed_workspace(extent), norm_workspace(extent), linear_workspace(extent),
-                     attention_workspace(extent), head_workspace(device, extent), adamw_workspace(),
+                     attention_workspace(extent), head_workspace(device, extent), squares_workspace(),
                      muon_workspace(extent)});
 }
 
@@ -65,11 +66,11 @@ const DeviceOps OPS = {close_gpu,
                        gpu_sum_squares,
                        gpu_adamw,
                        gpu_muon,
-                       [](Device *, uint64_t) {},
-                       [](Device *) {},
-                       [](Device *) {},
-                       [](Device *) { return ""; },
-                       [](Device *, const char *choices) { return !*choices; },
+                       gpu_begin_routine,
+                       gpu_end_routine,
+                       gpu_begin_tuning,
+                       gpu_end_tuning,
+                       gpu_adopt_tuning,
                        gpu_name_team,
                        gpu_join,
                        gpu_exchange,
@@ -85,7 +86,8 @@ Device *open_gpu(const DeviceRequest *request, Error *err) {
     std::fill_n(gpu->fast, FAST_PATHS, !getenv("LMPIPE_CUDA_SIMPLE"));
     gpu->fast[FLASH_ATTENTION] &= gpu->real_size == 2 && gpu->has_tensor_code;
     ok = ok && gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking), "starting") &&
-         staging_open(gpu) && matmuls_open(gpu) && self_test(gpu) && gpu_measure_memory(gpu);
+         routines_open(gpu, !request->no_graphs) && staging_open(gpu) && matmuls_open(gpu) && self_test(gpu) &&
+         gpu_measure_memory(gpu);
     if (ok) return profile_start(gpu), gpu;
     *err = gpu->failure;
     close_gpu(gpu);

@@ -3,10 +3,10 @@
 
 namespace {
 
-template <typename P> __global__ void drop_some(Drop op) {
+template <typename P> __global__ void drop_some(Drop op, Varying<Dropout> dropout) {
     const auto [token, column] = place_in<P>(op.width);
     if (token >= op.tokens) return;
-    const DropoutStream stream = dropout_stream(op.dropout, token);
+    const DropoutStream stream = dropout_stream(dropout.get(), token);
     P x = P::load(op.in, token * op.width + column);
     unrolled_for (int i = 0; i < P::SIZE; i++) x[i] *= dropout_factor(stream, (uint32_t)column + i);
     x.store(op.out, token * op.width + column);
@@ -63,7 +63,7 @@ template <typename P> __global__ void turn_pairs(Rope op) {
 void gpu_drop(Device *device, const Drop *op) {
     with_packs(device, op->width, [&](auto pack) {
         launch<drop_some<decltype(pack)>>(gpu_of(device), "dropout", thread_each(op->tokens * op->width / pack.SIZE),
-                                          *op);
+                                          *op, varying(gpu_of(device), op->dropout));
     });
 }
 

@@ -57,6 +57,7 @@ void check_access(const void *address, size_t bytes, bool writes) {
     const char *at = static_cast<const char *>(address);
     if (!running.active || (at >= running.stack_low && at < running.stack_high)) return;
     if (is_shared(at)) return check_shared(at - shared, bytes, writes);
+    if (takes_census && is_device(at, bytes)) census_note(at, bytes, writes);
     if ((!writes && at >= __ehdr_start && at < _end) || is_device(at, bytes)) return;
     fault(cudaErrorIllegalAddress, "out of bounds: a %s of %zu bytes at %p, which is no device memory",
           writes ? "write" : "read", bytes, address);

@@ -52,6 +52,7 @@ cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
     return *handle = (cublasLtHandle_t)&stand_in, CUBLAS_STATUS_SUCCESS;
 }
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t) { return CUBLAS_STATUS_SUCCESS; }
+size_t cublasLtGetVersion() { return sim::setting("cublas-version", CUBLAS_VERSION); }
 const char *cublasLtGetStatusString(cublasStatus_t status) {
     return status == CUBLAS_STATUS_INVALID_VALUE ? "invalid value" : "refused by the simulator";
 }
@@ -84,6 +85,19 @@ cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t handle) {
 }
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t handle) {
     return destroy<sim::Preference>(handle, real.MatmulPreferenceDestroy);
+}
+
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t handle,
+                                                cublasLtMatrixLayoutAttribute_t attribute, const void *value,
+                                                size_t bytes) {
+    sim::Layout &layout = *(sim::Layout *)handle;
+    if (const cublasStatus_t refusal = ask(real.MatrixLayoutSetAttribute, layout.real, attribute, value, bytes))
+        return refusal;
+    switch (attribute) {
+    case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: return store(layout.batch, value, bytes);
+    case CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET: return store(layout.batch_stride, value, bytes);
+    default: return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
 }
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle, cublasLtMatmulDescAttributes_t attribute,

@@ -10,9 +10,12 @@ struct Layout {
     cublasLtMatrixLayout_t real;
     cudaDataType type;
     int64_t rows, columns, ld;
+    int32_t batch = 1;
+    int64_t batch_stride = 0;
 
     size_t element_size() const { return type == CUDA_R_32F ? 4 : 2; }
-    size_t bytes() const { return ((columns - 1) * ld + rows) * element_size(); }
+    size_t bytes() const { return ((batch - 1) * batch_stride + (columns - 1) * ld + rows) * element_size(); }
+    size_t offset_of(int64_t matrix) const { return matrix * batch_stride * element_size(); }
 };
 
 struct Operation {

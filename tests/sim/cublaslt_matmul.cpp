@@ -12,7 +12,15 @@ namespace {
 using sim::Layout;
 using sim::Operation;
 
-constexpr int64_t SPLIT_K = 2048; /* sums are floats, and a long one is made in parts */
+/* Sums are floats, and a long one is made in parts. Each algorithm has its length of part, and so rounds its own way.
+ */
+constexpr int64_t SPLITS[] = {2048, 16, 5};
+constexpr int ALGORITHMS = std::size(SPLITS);
+
+struct Algorithm {
+    sim::Preference promised;
+    int number;
+};
 
 struct Problem {
     Operation op;
@@ -41,7 +49,8 @@ bool is_shaped(const Layout &layout, int32_t transpose, int64_t rows, int64_t co
 cublasStatus_t judge(const Problem &p) {
     const bool shaped = is_shaped(p.a, p.op.transpose_a, p.m(), p.k()) &&
                         is_shaped(p.b, p.op.transpose_b, p.k(), p.n()) && is_shaped(p.c, CUBLAS_OP_N, p.m(), p.n()) &&
-                        is_shaped(p.d, CUBLAS_OP_N, p.m(), p.n());
+                        is_shaped(p.d, CUBLAS_OP_N, p.m(), p.n()) && p.a.batch == p.d.batch && p.b.batch == p.d.batch &&
+                        p.c.batch == p.d.batch;
     const bool aux_fits = !p.uses_aux() || (p.op.aux && p.op.aux_ld >= p.m() && p.op.aux_ld % 8 == 0);
     if (!shaped || !aux_fits || (p.has(CUBLASLT_EPILOGUE_BIAS) && !p.op.bias)) return CUBLAS_STATUS_INVALID_VALUE;
 
@@ -93,23 +102,16 @@ struct Pointers {
     void *d;
 };
 
-void multiply(const Problem &p, Pointers at, float alpha, float beta) {
+void multiply(const Problem &p, Pointers at, float alpha, float beta, int64_t split) {
     const int64_t m = p.m(), n = p.n(), k = p.k();
-    if (!sim::is_device(at.a, p.a.bytes()) || !sim::is_device(at.b, p.b.bytes()) ||
-        !sim::is_device(at.c, p.c.bytes()) || !sim::is_device(at.d, p.d.bytes()) ||
-        (p.has(CUBLASLT_EPILOGUE_BIAS) && !sim::is_device(p.op.bias, p.bias().bytes())) ||
-        (p.uses_aux() && !sim::is_device(p.op.aux, p.aux().bytes()))) {
-        return sim::fault(cudaErrorIllegalAddress, "out of bounds: an operand of cublasLtMatmul");
-    }
-    if (sim::last_blocks_only) return; /* these matrices are huge, and it is our kernels that are under test */
     const std::vector<float> a = operand(p, p.a, at.a, p.op.transpose_a, m, k),
                              b = operand(p, p.b, at.b, p.op.transpose_b, k, n);
     const float bias_factor = sim::setting("wrong-bias") ? 0.5F : 1;
     for (int64_t column = 0; column < n; column++) {
         std::vector<float> sums(m);
-        for (int64_t first = 0; first < k; first += SPLIT_K) {
+        for (int64_t first = 0; first < k; first += split) {
             std::vector<float> part(m);
-            for (int64_t i = first; i < min(k, first + SPLIT_K); i++) {
+            for (int64_t i = first; i < min(k, first + split); i++) {
                 for (int64_t row = 0; row < m; row++) part[row] += a[i * m + row] * b[column * k + i];
             }
             for (int64_t row = 0; row < m; row++) sums[row] += part[row];
@@ -128,6 +130,27 @@ void multiply(const Problem &p, Pointers at, float alpha, float beta) {
     }
 }
 
+void execute(const Problem &p, Pointers at, float alpha, float beta, int algorithm) {
+    if (!sim::is_device(at.a, p.a.bytes()) || !sim::is_device(at.b, p.b.bytes()) ||
+        !sim::is_device(at.c, p.c.bytes()) || !sim::is_device(at.d, p.d.bytes()) ||
+        (p.has(CUBLASLT_EPILOGUE_BIAS) && !sim::is_device(p.op.bias, p.bias().bytes())) ||
+        (p.uses_aux() && !sim::is_device(p.op.aux, p.aux().bytes()))) {
+        return sim::fault(cudaErrorIllegalAddress, "out of bounds: an operand of cublasLtMatmul");
+    }
+    sim::tally(("epilogue " + std::to_string(p.op.epilogue)).c_str());
+    sim::tally(("algorithm " + std::to_string(algorithm)).c_str());
+    if (const int64_t fastest = sim::setting("fastest", -1); fastest >= 0)
+        sim::clock_milliseconds += algorithm == fastest ? 1 : 2;
+    sim::census_add("cuBLASLt", p.a.bytes() + p.b.bytes() + (beta != 0 ? p.c.bytes() : 0) + p.d.bytes() +
+                                    (p.uses_aux() ? p.aux().bytes() : 0));
+    if (sim::last_blocks_only || sim::takes_census) return; /* these matrices are huge, and are not under test */
+    for (int64_t i = 0; i < p.d.batch; i++) {
+        const Pointers own = {(const char *)at.a + p.a.offset_of(i), (const char *)at.b + p.b.offset_of(i),
+                              (const char *)at.c + p.c.offset_of(i), (char *)at.d + p.d.offset_of(i)};
+        multiply(p, own, alpha, beta, SPLITS[algorithm]);
+    }
+}
+
 } // namespace
 
 extern "C" cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t op,
@@ -138,12 +161,14 @@ extern "C" cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cubla
     const Problem p = problem_of(op, a, b, c, d);
     sim::tally("plans");
     if (const cublasStatus_t refusal = judge(p)) return refusal; /* and `found` is left as it was */
-    *found = wanted > 0 && (p.op.epilogue == CUBLASLT_EPILOGUE_DEFAULT || !sim::setting("no-epilogues"));
-    if (!*found) return CUBLAS_STATUS_SUCCESS;
-    static_assert(sizeof(sim::Preference) <= sizeof results->algo);
-    results[0] = {};
-    memcpy(&results->algo, (void *)preference, sizeof(sim::Preference));
-    results->workspaceSize = ((sim::Preference *)preference)->workspace_bytes;
+    *found = p.op.epilogue == CUBLASLT_EPILOGUE_DEFAULT || !sim::setting("no-epilogues") ? min(wanted, ALGORITHMS) : 0;
+    for (int i = 0; i < *found; i++) {
+        const Algorithm algorithm = {*(sim::Preference *)preference, i};
+        static_assert(sizeof algorithm <= sizeof results->algo);
+        results[i] = {};
+        memcpy(&results[i].algo, &algorithm, sizeof algorithm);
+        results[i].workspaceSize = algorithm.promised.workspace_bytes;
+    }
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -155,11 +180,15 @@ extern "C" cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t 
                                          cudaStream_t stream) {
     const Problem p = problem_of(op, a_layout, b_layout, c_layout, d_layout);
     if (const cublasStatus_t refusal = judge(p)) return refusal;
-    sim::Preference promised;
-    memcpy((void *)&promised, algorithm, sizeof promised);
+    Algorithm chosen;
+    memcpy((void *)&chosen, algorithm, sizeof chosen);
+    const sim::Preference &promised = chosen.promised;
+    if (chosen.number == sim::setting("refused-algorithm", -1)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    const Layout *const layouts[] = {&p.a, &p.b, &p.c, &p.d};
     const void *const pointers[] = {a, b, c, d};
     for (int i = 0; i < 4; i++) {
-        if ((uintptr_t)pointers[i] % promised.alignments[i]) return CUBLAS_STATUS_NOT_SUPPORTED;
+        if (((uintptr_t)pointers[i] | layouts[i]->offset_of(1)) % promised.alignments[i])
+            return CUBLAS_STATUS_NOT_SUPPORTED;
     }
     const bool has_workspace =
         !workspace_bytes || ((uintptr_t)workspace % 256 == 0 && sim::is_device(workspace, workspace_bytes));
@@ -168,9 +197,8 @@ extern "C" cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t 
     if (!has_workspace || workspace_bytes < promised.workspace_bytes || rounds_partial_sums ||
         (c == d && p.c.ld != p.d.ld))
         return CUBLAS_STATUS_INVALID_VALUE;
-    sim::tally(("epilogue " + std::to_string(p.op.epilogue)).c_str());
     const auto work = [=, alpha = *(const float *)alpha, beta = *(const float *)beta] {
-        multiply(p, {a, b, c, d}, alpha, beta);
+        execute(p, {a, b, c, d}, alpha, beta, chosen.number);
     };
     return sim::defer(stream, work) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
 }

@@ -145,10 +145,13 @@ void run_grid(const Launch &launch) {
     current = launch;
     current.kernel->launches++;
     block_size = launch.threads, grid_size = launch.blocks;
-    std::vector<unsigned> blocks(last_blocks_only ? min(last_blocks_only, launch.blocks) : launch.blocks);
-    std::iota(blocks.begin(), blocks.end(), launch.blocks - blocks.size());
+    const unsigned last = last_blocks_only ? min(last_blocks_only, launch.blocks) : launch.blocks;
+    const BlockRange range = takes_census ? census_sample(launch) : BlockRange{launch.blocks - last, last};
+    std::vector<unsigned> blocks(range.count);
+    std::iota(blocks.begin(), blocks.end(), range.first);
     std::shuffle(blocks.begin(), blocks.end(), generator);
     for (size_t i = 0; i < blocks.size() && !fault_code; i++) block_index.x = blocks[i], run_block();
+    if (takes_census) census_finish(launch);
 }
 
 void meet_warp(Exchange *exchange, void *operands, int line) { stop(AT_WARP, line, exchange, operands); }

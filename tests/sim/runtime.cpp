@@ -28,6 +28,7 @@ struct CUstream_st {
 struct CUevent_st {
     cudaStream_t stream;
     int64_t position;
+    std::shared_ptr<double> milliseconds;
 };
 
 namespace {
@@ -72,14 +73,17 @@ cudaError_t refuse(cudaError_t code, const char *why) {
 } // namespace
 
 int sim::current_device;
+double sim::clock_milliseconds;
 
 cudaError_t sim::defer(cudaStream_t stream, std::function<void()> work) {
     return defer_until_done(stream, [work = std::move(work)] { return work(), true; });
 }
 
 cudaError_t sim::defer_until_done(cudaStream_t stream, Work work) {
+    if (const cudaError_t refusal = stream ? cudaSuccess : forbid_default_stream()) return refusal;
     if (!streams.count(stream))
         return refuse(cudaErrorInvalidResourceHandle, "work on the default stream, or on one that is gone");
+    if (is_captured(stream)) return capture_work(stream, std::move(work));
     stream->queue.push_back(std::move(work));
     return fault_code;
 }
@@ -93,7 +97,8 @@ cudaError_t sim::enqueue(const Launch &launch, cudaStream_t stream) {
     if (launch.shared_bytes > max(size_t{48} << 10, shared_allowances[launch.function])) {
         return refuse(cudaErrorInvalidValue, "launch limit: over 48 KB of shared memory must be asked for");
     }
-    return defer(stream, [launch] { run_grid(launch); });
+    defer(stream, [launch] { run_grid(launch); });
+    return cudaGetLastError();
 }
 
 extern "C" {
@@ -120,8 +125,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int) {
-    *value = (int)sim::setting("kilohertz"); /* without a clock there is no peak, and no MFU is shown */
-    return attribute == cudaDevAttrClockRate ? cudaSuccess : cudaErrorNotSupported;
+    switch (attribute) { /* without a clock there is no peak, and no MFU is shown */
+    case cudaDevAttrClockRate: return *value = (int)sim::setting("kilohertz"), cudaSuccess;
+    case cudaDevAttrMemoryClockRate: return *value = (int)sim::setting("memory-kilohertz"), cudaSuccess;
+    case cudaDevAttrGlobalMemoryBusWidth: return *value = 5120, cudaSuccess;
+    default: return cudaErrorNotSupported;
+    }
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *code, const void *) {
@@ -137,7 +146,7 @@ cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribu
     return shared_allowances[function] = value, cudaSuccess;
 }
 
-cudaError_t cudaGetLastError() { return sim::fault_code; }
+cudaError_t cudaGetLastError() { return sim::fault_code ? sim::fault_code : sim::take_last_error(); }
 const char *cudaGetErrorString(cudaError_t code) {
     return code == sim::fault_code             ? sim::fault_text.c_str()
            : code == cudaErrorMemoryAllocation ? "out of memory"
@@ -149,15 +158,20 @@ cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
 }
 
 cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    if (const cudaError_t refusal = sim::forbid_allocation()) return refusal;
     sim::tally("allocations");
     *memory = sim::allocated_bytes() + (int64_t)bytes <= total_memory() ? sim::allocate(bytes) : nullptr;
     return *memory ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
 /* It does not wait, as the real one only may: work that is still queued on this memory will fault. */
-cudaError_t cudaFree(void *memory) { return sim::release(memory) ? cudaSuccess : cudaErrorInvalidValue; }
+cudaError_t cudaFree(void *memory) {
+    if (const cudaError_t refusal = sim::forbid_allocation()) return refusal;
+    return sim::release(memory) ? cudaSuccess : cudaErrorInvalidValue;
+}
 
 cudaError_t cudaMallocHost(void **memory, size_t bytes) {
+    if (const cudaError_t refusal = sim::forbid_allocation()) return refusal;
     sim::tally("allocations");
     *memory = malloc(bytes);
     pinned[static_cast<char *>(*memory)] = bytes;
@@ -165,6 +179,7 @@ cudaError_t cudaMallocHost(void **memory, size_t bytes) {
 }
 
 cudaError_t cudaFreeHost(void *memory) {
+    if (const cudaError_t refusal = sim::forbid_allocation()) return refusal;
     return pinned.erase(static_cast<char *>(memory)) ? free(memory), cudaSuccess : cudaErrorInvalidValue;
 }
 
@@ -175,11 +190,13 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
         if (!reads || !writes)
             return sim::fault(cudaErrorInvalidValue, "out of bounds: a copy outside device and pinned memory");
         memcpy(to, from, bytes);
+        sim::census_add("copies", bytes);
     });
 }
 
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
     return sim::defer(stream, [=] {
+        sim::census_add("memset", bytes);
         sim::is_device(memory, bytes)
             ? sim::fill(memory, value, bytes)
             : sim::fault(cudaErrorInvalidValue, "out of bounds: a memset outside device memory");
@@ -197,8 +214,15 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, i
     return cudaStreamCreateWithFlags(stream, flags), (*stream)->urgent = priority < 0, cudaSuccess;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return advance(stream) ? sim::fault_code : cudaErrorNotReady; }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return sim::tally("waits"), finish(stream); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    if (const cudaError_t refusal = sim::forbid_if_captured(stream)) return refusal;
+    return advance(stream) ? sim::fault_code : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    if (const cudaError_t refusal = sim::forbid_if_captured(stream)) return refusal;
+    return sim::tally("waits"), finish(stream);
+}
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     finish(stream);
@@ -208,6 +232,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    if (sim::is_captured(stream) || sim::is_captured(event)) return sim::capture_wait(stream, event);
     return sim::defer_until_done(stream, [recorded = *event] {
         return !streams.count(recorded.stream) || recorded.stream->run_until(recorded.position);
     });
@@ -217,14 +242,19 @@ cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new CUevent_st
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return cudaEventCreate(event); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-    return *event = {stream, stream->queued()}, cudaSuccess;
+    sim::capture_record(event, stream);
+    if (sim::is_captured(stream)) return *event = {}, cudaSuccess;
+    *event = {stream, stream->queued() + 1, std::make_shared<double>()};
+    return sim::defer(stream, [time = event->milliseconds] { *time = sim::clock_milliseconds; });
 }
 
-/* Always 0: no speed figure comes from here. */
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-    *milliseconds = 0;
-    if (!start->stream || !end->stream) return cudaErrorInvalidResourceHandle;
-    return start->stream->done < start->position || end->stream->done < end->position ? cudaErrorNotReady : cudaSuccess;
+    for (cudaEvent_t event : {start, end}) {
+        if (const cudaError_t refusal = sim::forbid_if_captured(event)) return refusal;
+        if (!event->stream) return cudaErrorInvalidResourceHandle;
+        if (event->stream->done < event->position) return cudaErrorNotReady;
+    }
+    return *milliseconds = (float)(*end->milliseconds - *start->milliseconds), cudaSuccess;
 }
 
 } // extern "C"

@@ -30,6 +30,7 @@ Log &the_log() {
 Kernel *enrol(const char *name) { return &the_log().kernels.emplace_back(Kernel{strstr(name, "= ") + 2, 0}); }
 
 void tally(const char *name, int64_t amount) { the_log().tallies[name] += amount; }
+int64_t tallied(const char *name) { return the_log().tallies[name]; }
 
 int64_t setting(const char *name, int64_t otherwise) {
     const std::string list = std::string(",") + (getenv("LMPIPE_SIM") ? getenv("LMPIPE_SIM") : "") + ",",

@@ -4,6 +4,7 @@
 #include "tests/sim/twins.h"
 
 #include <functional>
+#include <map>
 #include <string>
 
 namespace sim {
@@ -18,6 +19,7 @@ int64_t setting(const char *name, int64_t otherwise = 0);
 
 /* Adds to a count that goes, with each kernel's launches, to the file LMPIPE_SIM_LOG when the process ends. */
 void tally(const char *name, int64_t amount = 1);
+int64_t tallied(const char *name);
 
 /* fibres.cpp */
 
@@ -76,6 +78,45 @@ cudaError_t defer(cudaStream_t stream, std::function<void()> work);
 using Work = std::function<bool()>;
 cudaError_t defer_until_done(cudaStream_t stream, Work work);
 extern int current_device;
+
+/* What events read. Only a product under the setting `fastest` moves it, so no speed figure comes from here. */
+extern double clock_milliseconds;
+
+/* capture.cpp */
+
+/* Whether a stream is part of a capture, and whether an event was last recorded in one. */
+bool is_captured(cudaStream_t stream);
+bool is_captured(cudaEvent_t event);
+
+/* Each gives an error, and spoils the capture, if that forbids what its caller is about to do. */
+cudaError_t forbid_if_captured(cudaStream_t stream);
+cudaError_t forbid_if_captured(cudaEvent_t event);
+cudaError_t forbid_allocation();
+cudaError_t forbid_default_stream();
+
+/* Such an error is no fault, but as in CUDA it stays until it is asked for, and a launch asks. */
+cudaError_t take_last_error();
+
+cudaError_t capture_work(cudaStream_t stream, Work work);
+void capture_record(cudaEvent_t event, cudaStream_t stream);
+cudaError_t capture_wait(cudaStream_t stream, cudaEvent_t event);
+
+/* census.cpp */
+
+/* While this is set, work is counted by its kernel's or library's name, and its results mean nothing. */
+extern bool takes_census;
+struct Traffic {
+    int64_t calls, bytes;
+};
+extern std::map<std::string, Traffic> census;
+
+struct BlockRange {
+    unsigned first, count;
+};
+BlockRange census_sample(const Launch &launch);
+void census_note(const void *address, size_t bytes, bool writes);
+void census_finish(const Launch &launch);
+void census_add(const std::string &name, size_t bytes);
 
 /* nccl.cpp */
 

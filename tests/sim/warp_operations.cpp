@@ -98,6 +98,7 @@ void copy_async(void *to, const void *from, int bytes, bool wanted) {
     check_shared_piece(to, bytes, true);
     if (!is_device(from, bytes)) fault(cudaErrorIllegalAddress, "out of bounds: cp.async from %p", from);
     if ((uintptr_t)from % bytes) fault(cudaErrorMisalignedAddress, "misaligned access at %p", from);
+    if (takes_census && wanted) census_note(from, bytes, false);
     memset(to, POISON, bytes);
     copies[threadIdx.x].push_back({to, wanted ? from : nullptr, bytes});
 }

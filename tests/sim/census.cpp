@@ -1,0 +1,46 @@
+/* Counting the bytes that work moves, at sizes too large to execute. A launch moves each 32-byte sector of device
+   memory that it reads before writing, and each that it writes, once: as if a cache held all that one launch touches,
+   and nothing for the next. Only a few neighbouring blocks run, and stand for the rest. */
+#include "tests/sim/sim.h"
+
+#include <unordered_set>
+
+namespace sim {
+namespace {
+
+constexpr size_t SECTOR = 32;
+std::unordered_set<uintptr_t> sectors_read, sectors_written;
+
+} // namespace
+
+bool takes_census;
+
+/* Eight blocks are one head of flash attention at 1,024 positions. The small launches without shared memory run whole,
+   since later ones take what they write for indices. */
+BlockRange census_sample(const Launch &launch) {
+    constexpr unsigned SAMPLE = 8, SMALL = 256;
+    if (launch.blocks <= (launch.shared_bytes ? 2 * SAMPLE : SMALL)) return {0, launch.blocks};
+    return {launch.blocks / 2 / SAMPLE * SAMPLE, SAMPLE};
+}
+
+void census_note(const void *address, size_t bytes, bool writes) {
+    for (uintptr_t at = (uintptr_t)address / SECTOR; at <= ((uintptr_t)address + bytes - 1) / SECTOR; at++) {
+        if (writes || !sectors_written.count(at)) (writes ? sectors_written : sectors_read).insert(at);
+    }
+}
+
+void census_finish(const Launch &launch) {
+    const char *name = launch.kernel->name;
+    if (const char *scope = strstr(name, "}::"); scope && scope < name + strcspn(name, "<")) name = scope + 3;
+    const size_t sampled = (sectors_read.size() + sectors_written.size()) * SECTOR;
+    census_add(std::string(name, strcspn(name, "<]")), sampled * launch.blocks / census_sample(launch).count);
+    sectors_read.clear(), sectors_written.clear();
+}
+
+void census_add(const std::string &name, size_t bytes) {
+    if (takes_census) census[name].calls++, census[name].bytes += (int64_t)bytes;
+}
+
+std::map<std::string, Traffic> census;
+
+} // namespace sim

@@ -1,0 +1,173 @@
+/* The rules of capture, each broken once, and routines that replay. Expected codes are those of driver_types.h. */
+#include "kernels/cuda/launch.cuh"
+#include "tests/sim/harness.h"
+
+#include <thread>
+
+namespace {
+
+__global__ void add(int *total, int amount) {
+    if (threadIdx.x == 0) *total += amount;
+}
+
+__global__ void add_varying(int *total, Varying<int> amount) {
+    if (threadIdx.x == 0) *total += amount.get();
+}
+
+cudaError_t start_adding(cudaStream_t stream, int *total, int amount) {
+    return start_kernel<add>(1, WARP, 0, stream, total, amount);
+}
+
+/* Captures what `record` does, and launches that twice. Returns how the capture ended. */
+template <typename Record>
+cudaError_t capture(Record record, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal) {
+    cudaGraph_t graph;
+    cudaGraphExec_t ready;
+    assert_int_equal(cudaStreamBeginCapture(gpu->stream, mode), cudaSuccess);
+    record();
+    const cudaError_t ended = cudaStreamEndCapture(gpu->stream, &graph);
+    assert_int_equal(cudaGetLastError(), ended);
+    assert_int_equal(graph != nullptr, ended == cudaSuccess);
+    if (!graph) return ended;
+    cudaGraphInstantiateWithFlags(&ready, graph, 0);
+    cudaGraphLaunch(ready, gpu->stream), cudaGraphLaunch(ready, gpu->stream);
+    cudaGraphExecDestroy(ready), cudaGraphDestroy(graph);
+    return ended;
+}
+
+template <typename Call> void assert_spoils(int code, Call call) {
+    int *total = reserve<int>(1), found = 0;
+    assert_int_equal(capture([&] { start_adding(gpu->stream, total, 1), found = call(); }), 901);
+    assert_int_equal(found, code);
+    assert_int_equal(fetch(total, 1)[0], 0);
+}
+
+template <typename Call> cudaError_t on_another_thread(Call call) {
+    cudaError_t status;
+    std::thread([&] { status = call(); }).join();
+    return status;
+}
+
+struct Side {
+    cudaStream_t stream;
+    cudaEvent_t event;
+
+    Side() { cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaEventCreate(&event); }
+    ~Side() { cudaStreamDestroy(stream), cudaEventDestroy(event); }
+    void fork() const { cudaEventRecord(event, gpu->stream), cudaStreamWaitEvent(stream, event, 0); }
+    void join() const { cudaEventRecord(event, stream), cudaStreamWaitEvent(gpu->stream, event, 0); }
+};
+
+void a_capture_runs_nothing_and_each_launch_runs_it_all(void **) {
+    int *total = reserve<int>(1);
+    assert_int_equal(capture([&] { start_adding(gpu->stream, total, 1), start_adding(gpu->stream, total, 10); }), 0);
+    assert_int_equal(fetch(total, 1)[0], 22);
+}
+
+void the_default_stream_cannot_be_captured_or_used_beside_a_capture(void **) {
+    assert_int_equal(cudaStreamBeginCapture(nullptr, cudaStreamCaptureModeGlobal), 900);
+    assert_int_equal(cudaGetLastError(), 900);
+    assert_spoils(906, [] { return start_adding(nullptr, nullptr, 1); });
+}
+
+void waiting_or_asking_spoils_a_capture(void **) {
+    const Side side;
+    float time;
+    assert_spoils(900, [] { return cudaStreamSynchronize(gpu->stream); });
+    assert_spoils(900, [] { return cudaStreamQuery(gpu->stream); });
+    assert_spoils(900, [&] { return side.fork(), cudaStreamSynchronize(side.stream); });
+    assert_spoils(907, [&] { return side.fork(), cudaEventElapsedTime(&time, side.event, side.event); });
+}
+
+void allocating_spoils_a_capture_and_in_global_mode_from_any_thread(void **) {
+    void *memory;
+    const auto allocate = [&] { return cudaMalloc(&memory, 1); };
+    assert_spoils(900, allocate);
+    assert_spoils(900, [&] { return cudaMallocHost(&memory, 1); });
+    assert_spoils(900, [&] { return on_another_thread(allocate); });
+    assert_int_equal(capture(allocate, cudaStreamCaptureModeThreadLocal), 901);
+    assert_int_equal(capture([&] { on_another_thread(allocate); }, cudaStreamCaptureModeThreadLocal), 0);
+    assert_spoils(900, [&] { return cudaFree(memory); });
+}
+
+void a_capture_ends_on_its_own_stream_and_thread(void **) {
+    const Side side;
+    cudaGraph_t graph;
+    assert_spoils(903, [&] { return side.fork(), cudaStreamEndCapture(side.stream, &graph); });
+    assert_spoils(908, [&] { return on_another_thread([&] { return cudaStreamEndCapture(gpu->stream, &graph); }); });
+}
+
+void a_side_stream_must_be_joined(void **) {
+    const Side side;
+    int *total = reserve<int>(1);
+    assert_int_equal(capture([&] { side.fork(), start_adding(side.stream, total, 1); }), 904);
+    assert_int_equal(capture([&] { side.fork(), side.join(), start_adding(side.stream, total, 1); }), 904);
+    assert_int_equal(capture([&] { side.fork(), start_adding(side.stream, total, 1), side.join(); }), 0);
+    assert_int_equal(fetch(total, 1)[0], 2);
+}
+
+void a_capture_cannot_wait_for_work_outside_it(void **) {
+    const Side side;
+    cudaEventRecord(side.event, side.stream);
+    assert_spoils(905, [&] { return cudaStreamWaitEvent(gpu->stream, side.event, 0); });
+}
+
+/* Runs 1 and 2 are launched and captured with their own numbers. Later ones get the second's, unless they are sent. */
+void a_graph_freezes_arguments_but_not_what_is_sent(void **) {
+    int *totals = reserve<int>(2);
+    for (int amount : {1, 10, 100, 1000}) {
+        gpu_begin_routine(gpu, 0);
+        launch<add>(gpu, "", {1, WARP}, totals, amount);
+        launch<add_varying>(gpu, "", {1, WARP}, totals + 1, varying(gpu, amount));
+        gpu_end_routine(gpu);
+    }
+    assert_true(fetch(totals, 2) == std::vector<int>({31, 1111}));
+}
+
+void a_copy_cuts_a_routine_into_two_graphs(void **) {
+    int *total = reserve<int>(1), halfway[3];
+    std::vector<int64_t> launches;
+    for (int &seen : halfway) {
+        const int64_t before = gpu->launches;
+        gpu_begin_routine(gpu, 0);
+        for (int i = 0; i < 10; i++) {
+            if (i == 4) gpu_download(gpu, &seen, total, sizeof seen);
+            launch<add>(gpu, "", {1, WARP}, total, 1);
+        }
+        gpu_end_routine(gpu);
+        launches.push_back(gpu->launches - before);
+    }
+    assert_int_equal(fetch(total, 1)[0], 30);
+    assert_true(halfway[0] == 4 && halfway[1] == 14 && halfway[2] == 24);
+    assert_true(launches == std::vector<int64_t>({10, 2, 2}));
+}
+
+void more_numbers_than_one_copy_holds_all_arrive(void **) {
+    constexpr int COUNT = 5000;
+    int *total = reserve<int>(1);
+    for (int run = 1; run <= 3; run++) {
+        gpu_begin_routine(gpu, 0);
+        for (int i = 1; i <= COUNT; i++) launch<add_varying>(gpu, "", {1, WARP}, total, varying(gpu, run * i));
+        gpu_end_routine(gpu);
+    }
+    assert_int_equal(fetch(total, 1)[0], 6 * COUNT * (COUNT + 1) / 2);
+}
+
+} // namespace
+
+int main() {
+    const CMUnitTest tests[] = {
+        gpu_test(a_capture_runs_nothing_and_each_launch_runs_it_all),
+        gpu_test(the_default_stream_cannot_be_captured_or_used_beside_a_capture),
+        gpu_test(waiting_or_asking_spoils_a_capture),
+        gpu_test(allocating_spoils_a_capture_and_in_global_mode_from_any_thread),
+        gpu_test(a_capture_ends_on_its_own_stream_and_thread),
+        gpu_test(a_side_stream_must_be_joined),
+        gpu_test(a_capture_cannot_wait_for_work_outside_it),
+        gpu_test(a_graph_freezes_arguments_but_not_what_is_sent),
+        gpu_test(a_copy_cuts_a_routine_into_two_graphs),
+        gpu_test(more_numbers_than_one_copy_holds_all_arrive),
+    };
+    setenv("LMPIPE_CUDA_SIMPLE", "1", 1); /* no self-test */
+    return cmocka_run_group_tests_name("graphs", tests, nullptr, nullptr);
+}
