@@ -38,11 +38,12 @@ void forward(Gpu *gpu, const Attending &all) {
 
 void gpu_attention(Device *device, const Attention *op) {
     Gpu *gpu = gpu_of(device);
-    forward(gpu, {*op, {}, {}, nullptr, dropout_of(gpu, *op)});
+    if (!cudnn_attend(gpu, *op, nullptr)) forward(gpu, {*op, {}, {}, nullptr, dropout_of(gpu, *op)});
 }
 
 void gpu_attention_backward(Device *device, const Attention *op, const AttentionGrad *grad) {
     Gpu *gpu = gpu_of(device);
+    if (cudnn_attend(gpu, *op, grad)) return;
     const Attending all = {*op, {}, *grad, static_cast<float *>(device->workspace), dropout_of(gpu, *op)};
     with_packs(gpu, op->head_size, [&](auto pack) {
         launch<find_deltas<decltype(pack)>>(gpu, "attention: deltas",

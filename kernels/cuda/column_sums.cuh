@@ -1,5 +1,5 @@
 /* Sums over all tokens, for the gradients of vectors. The tokens are cut into parts by their count alone; a block sums
-   a part's rows for some columns, and a second kernel adds the parts in order.
+   a part's rows for some columns, and a second kernel adds the parts in a fixed order.
 
    `Terms` says what is summed. It has a Pack type P, the number of KINDS of sum, and add(sums, row, column). */
 #pragma once
@@ -37,14 +37,28 @@ __global__ void sum_part(Terms terms, int64_t rows, int64_t columns, int64_t par
     }
 }
 
+/* A lane takes a column, and the warps share its parts. */
 template <int KINDS>
 __global__ void add_parts(float *first, float *second, const float *parts, int64_t count, int64_t columns) {
-    const int64_t at = thread_item();
-    if (at >= (second ? 2 : 1) * columns) return;
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const int64_t at = (int64_t)blockIdx.x * WARP + lane;
+    const bool inside = at < (second ? 2 : 1) * columns;
     float total = 0;
 #pragma unroll 16
-    for (int64_t part = 0; part < count; part++) total += parts[part * KINDS * columns + at];
+    for (int64_t part = warp; part < (inside ? count : 0); part += PART_WARPS)
+        total += parts[part * KINDS * columns + at];
+    auto &shared = shared_as<float[PART_WARPS][WARP]>();
+    shared[warp][lane] = total;
+    __syncthreads();
+    if (warp || !inside) return;
+    unrolled_for (int other = 1; other < PART_WARPS; other++) total += shared[other][lane];
     *(at < columns ? first + at : second + (at - columns)) += total;
+}
+
+/* The workspace holds `count` parts, as (part, kind, column). */
+template <int KINDS> void finish_column_sums(Gpu *gpu, int64_t count, int64_t columns, float *first, float *second) {
+    launch<add_parts<KINDS>>(gpu, "add parts", {ceil_div(KINDS * columns, WARP), BLOCK, sizeof(float[BLOCK])}, first,
+                             second, static_cast<const float *>(gpu->workspace), count, columns);
 }
 
 /* Adds the first kind of sum to `first`, and the second, to `second` if there is one. */
@@ -57,6 +71,5 @@ void add_column_sums(Gpu *gpu, const char *name, Terms terms, int64_t rows, int6
     float *parts = static_cast<float *>(gpu->workspace);
     launch<sum_part<Terms>>(gpu, name, {count * slabs, BLOCK, sizeof(WarpSums<Terms>)}, terms, rows, columns, part_rows,
                             slabs, parts);
-    launch<add_parts<Terms::KINDS>>(gpu, "add parts", thread_each(Terms::KINDS * columns), first, second, parts, count,
-                                    columns);
+    finish_column_sums<Terms::KINDS>(gpu, count, columns, first, second);
 }

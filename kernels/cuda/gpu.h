@@ -14,10 +14,11 @@ extern "C" {
 #include <memory>
 
 /* Each has a simpler way to the same result, which the self-test compares it with. */
-enum FastPath { FLASH_ATTENTION, DECODE_ATTENTION, EPILOGUES, FAST_PATHS };
+enum FastPath { FLASH_ATTENTION, DECODE_ATTENTION, EPILOGUES, FUSED_NORM, CUDNN_ATTENTION, FAST_PATHS };
 
 struct Staging;
 struct Matmuls;
+struct CudnnAttention;
 struct Profile;
 struct Routines;
 struct Collectives;
@@ -37,6 +38,7 @@ struct Gpu : Device {
     std::shared_ptr<Staging> staging;
     std::shared_ptr<Routines> routines;
     std::shared_ptr<Matmuls> matmuls;
+    std::shared_ptr<CudnnAttention> cudnn;
     std::shared_ptr<Profile> profile;         /* if LMPIPE_CUDA_PROFILE is set */
     std::shared_ptr<Collectives> collectives; /* once it has joined a team */
 };
@@ -74,6 +76,14 @@ void gpu_end_routine(Device *);
 void gpu_begin_tuning(Device *);
 const char *gpu_end_tuning(Device *);
 bool gpu_adopt_tuning(Device *, const char *choices);
+
+/* attention_cudnn.cpp */
+
+/* Turns CUDNN_ATTENTION off where the library is absent or does not apply. */
+void cudnn_open(Gpu *gpu);
+
+/* The backward pass, or without `grad` the forward one. False, with the work still to do, where cuDNN cannot. */
+bool cudnn_attend(Gpu *gpu, const Attention &op, const AttentionGrad *grad);
 
 /* memory.cpp */
 bool gpu_measure_memory(Gpu *gpu);
@@ -114,6 +124,7 @@ int64_t embed_workspace(const Extent *);
 int64_t norm_workspace(const Extent *);
 int64_t linear_workspace(const Extent *);
 int64_t attention_workspace(const Extent *);
+int64_t cudnn_workspace(const Device *, const Extent *);
 int64_t head_workspace(const Device *, const Extent *);
 int64_t squares_workspace();
 int64_t muon_workspace(const Extent *);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <stdlib.h>
+#include <string.h>
 
 bool gpu_fail(Gpu *gpu, const char *doing, const char *cause) {
     if (!gpu->failed) fail(&gpu->failure, "the GPU failed in %s: %s", doing, cause);
@@ -20,18 +21,17 @@ namespace {
 
 size_t workspace_bytes(const Device *device, const Extent *extent) {
     return std::max({embed_workspace(extent), norm_workspace(extent), linear_workspace(extent),
-                     attention_workspace(extent), head_workspace(device, extent), squares_workspace(),
-                     muon_workspace(extent)});
+                     attention_workspace(extent), cudnn_workspace(device, extent), head_workspace(device, extent),
+                     squares_workspace(), muon_workspace(extent)});
 }
 
 void close_gpu(Device *device) {
     Gpu *gpu = gpu_of(device);
     gpu_leave(gpu, false);
     profile_report(gpu);
-    if (gpu->stream) {
-        cudaStreamSynchronize(gpu->stream);
-        cudaStreamDestroy(gpu->stream);
-    }
+    if (gpu->stream) cudaStreamSynchronize(gpu->stream);
+    gpu->cudnn.reset(); /* while its stream is there */
+    if (gpu->stream) cudaStreamDestroy(gpu->stream);
     delete gpu;
 }
 
@@ -86,8 +86,11 @@ Device *open_gpu(const DeviceRequest *request, Error *err) {
     std::fill_n(gpu->fast, FAST_PATHS, !getenv("LMPIPE_CUDA_SIMPLE"));
     gpu->fast[FLASH_ATTENTION] &= gpu->real_size == 2 && gpu->has_tensor_code;
     ok = ok && gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking), "starting") &&
-         routines_open(gpu, !request->no_graphs) && staging_open(gpu) && matmuls_open(gpu) && self_test(gpu) &&
-         gpu_measure_memory(gpu);
+         routines_open(gpu, !request->no_graphs) && staging_open(gpu) && matmuls_open(gpu);
+    if (ok) cudnn_open(gpu);
+    ok = ok && self_test(gpu) && gpu_measure_memory(gpu);
+    if (gpu->fast[CUDNN_ATTENTION])
+        strncat(gpu->description, " with cuDNN", sizeof gpu->description - strlen(gpu->description) - 1);
     if (ok) return profile_start(gpu), gpu;
     *err = gpu->failure;
     close_gpu(gpu);

@@ -48,10 +48,11 @@ template <typename P> INLINE P load_units(const Norm &op, int64_t token, int64_t
     return x;
 }
 
-/* With u the units and g their gradient: d_sum += (g - mean(g) - u mean(g u)) / deviation. */
-template <typename P> __global__ void norm_input_gradient(Norm op, NormGrad grad) {
-    const int64_t token = thread_item() / WARP, row = token * op.width;
-    if (token >= op.tokens) return;
+/* With u the units and g their gradient: d_sum += (g - mean(g) - u mean(g u)) / deviation.
+   `see` is shown each pack's column, units and d_out. */
+template <typename P, typename See>
+INLINE void add_input_gradient(const Norm &op, const NormGrad &grad, int64_t token, See see) {
+    const int64_t row = token * op.width;
     float sum = 0, along = 0;
     each_pack<P>(op, [&](int64_t column) {
         const P u = load_units<P>(op, token, column), d = P::load(grad.d_out, row + column),
@@ -66,7 +67,41 @@ template <typename P> __global__ void norm_input_gradient(Norm op, NormGrad grad
         P d_sum = P::load(grad.d_sum, row + column);
         unrolled_for (int i = 0; i < P::SIZE; i++) d_sum[i] += (d[i] * weight[i] - mean - u[i] * mean_along) * scale;
         d_sum.store(grad.d_sum, row + column);
+        see(column, u, d);
     });
+}
+
+template <typename P> __global__ void norm_input_gradient(Norm op, NormGrad grad) {
+    const int64_t token = thread_item() / WARP;
+    if (token < op.tokens) add_input_gradient<P>(op, grad, token, [](int64_t, const P &, const P &) {});
+}
+
+/* The widest whose sums fit in the 64 KB of shared memory that every card has, and enough parts to fill the largest. */
+constexpr int FUSED_WIDTH = 1024, FUSED_PARTS = 512;
+
+/* All three gradients from one reading. A block takes a part of the tokens, and each warp has its own sums in shared
+   memory, as (kind, place in a pack, pack), so that its lanes use different banks. */
+template <typename P> __global__ void norm_gradients(Norm op, NormGrad grad, int64_t part_tokens, float *parts) {
+    const int warp = threadIdx.x / WARP, width = (int)op.width, packs = width / P::SIZE, both = 2 * width;
+    float *sums = static_cast<float *>(shared_memory()), *own = sums + (ptrdiff_t)warp * both;
+    for (int at = threadIdx.x % WARP; at < both; at += WARP) own[at] = 0;
+    __syncwarp();
+    const int64_t end = min(op.tokens, (blockIdx.x + 1) * part_tokens);
+    for (int64_t token = blockIdx.x * part_tokens + warp; token < end; token += PART_WARPS) {
+        add_input_gradient<P>(op, grad, token, [&](int64_t column, const P &u, const P &d) {
+            unrolled_for (int i = 0; i < P::SIZE; i++) {
+                const int place = i * packs + (int)column / P::SIZE;
+                own[place] += d[i] * u[i], own[width + place] += d[i];
+            }
+        });
+    }
+    __syncthreads();
+    for (int at = threadIdx.x; at < both; at += BLOCK) {
+        const int column = at % width, place = at - column + column % P::SIZE * packs + column / P::SIZE;
+        float total = 0;
+        unrolled_for (int other = 0; other < PART_WARPS; other++) total += sums[other * both + place];
+        parts[(int64_t)blockIdx.x * both + at] = total;
+    }
 }
 
 template <typename Packed> struct WeightAndBiasTerms {
@@ -93,10 +128,20 @@ void gpu_norm_backward(Device *device, const Norm *op, const NormGrad *grad) {
     Gpu *gpu = gpu_of(device);
     with_packs(gpu, op->width, [&](auto pack) {
         using P = decltype(pack);
+        if (gpu->fast[FUSED_NORM] && op->width <= FUSED_WIDTH) {
+            const int64_t part_tokens = max64(4L * PART_WARPS, ceil_div(op->tokens, FUSED_PARTS)),
+                          count = ceil_div(op->tokens, part_tokens);
+            launch<norm_gradients<P>>(gpu, "norm: gradients", {count, BLOCK, op->width * sizeof(float[PART_WARPS][2])},
+                                      *op, *grad, part_tokens, static_cast<float *>(gpu->workspace));
+            return finish_column_sums<2>(gpu, count, op->width, grad->d_weight, grad->d_bias);
+        }
         launch<norm_input_gradient<P>>(gpu, "norm: d_in", thread_each(op->tokens * WARP), *op, *grad);
         add_column_sums(gpu, "norm: d_weight, d_bias", WeightAndBiasTerms<P>{*op, grad->d_out}, op->tokens, op->width,
                         grad->d_weight, grad->d_bias);
     });
 }
 
-int64_t norm_workspace(const Extent *extent) { return extent->backward ? column_sums_workspace(2, extent->width) : 0; }
+int64_t norm_workspace(const Extent *extent) {
+    const int64_t fused = FUSED_PARTS * min64(extent->width, FUSED_WIDTH) * (int64_t)sizeof(float[2]);
+    return extent->backward ? max64(fused, column_sums_workspace(2, extent->width)) : 0;
+}

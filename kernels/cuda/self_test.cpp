@@ -134,11 +134,58 @@ void run_layers(Bench &bench) {
     gpu_linear_backward(bench.gpu, &contract, &grad);
 }
 
+/* Widths that take whole packs, and single elements. */
+void differentiate_norms(Bench &bench) {
+    for (const int64_t width : {264, 35}) {
+        const int64_t tokens = 43, count = tokens * width;
+        const Norm op = {bench.scratch(count),
+                         nullptr,
+                         static_cast<float *>(bench.scratch(2 * tokens)),
+                         bench.input(count, 1),
+                         nullptr,
+                         bench.input(width, 1),
+                         nullptr,
+                         tokens,
+                         width,
+                         1e-5F};
+        const NormGrad grad = {bench.output(count), static_cast<float *>(bench.scratch(width)),
+                               static_cast<float *>(bench.scratch(width)), bench.input(count, 1)};
+        gpu_norm(bench.gpu, &op);
+        gpu_norm_backward(bench.gpu, &op, &grad);
+        for (const float *sums : {grad.d_weight, grad.d_bias})
+            gpu_to_reals(bench.gpu, bench.output(width), sums, width);
+    }
+}
+
+/* GPT-2's head size, with more than one row, head and tile. Each further shape would be more for cuDNN to compile. */
+void attend_to_whole_tiles(Bench &bench) {
+    const int64_t rows = 2, heads = 2, length = 256, size = 64, queries = rows * heads * length;
+    const Attention op = {bench.output(queries * size),
+                          static_cast<float *>(bench.scratch(queries)),
+                          bench.input(3 * queries * size, 1),
+                          rows,
+                          length,
+                          heads,
+                          size,
+                          0.25F};
+    const AttentionGrad grad = {bench.output(3 * queries * size), bench.input(queries * size, 1)};
+    const Extent extent = {rows * length, length, heads * size, heads, 1, 1, true};
+    bench.gpu->workspace = bench.scratch(max64(attention_workspace(&extent), cudnn_workspace(bench.gpu, &extent)) /
+                                         (int64_t)sizeof(float));
+    bool &fast = bench.gpu->fast[CUDNN_ATTENTION]; /* a library that refuses this is not trusted with other shapes */
+    fast = cudnn_attend(bench.gpu, op, nullptr) && cudnn_attend(bench.gpu, op, &grad);
+    if (!fast) gpu_attention(bench.gpu, &op), gpu_attention_backward(bench.gpu, &op, &grad);
+    gpu_to_reals(bench.gpu, bench.output(queries), op.log_sums, queries);
+}
+
 const struct {
     const char *name;
     void (*run)(Bench &);
-} EXPERIMENTS[FAST_PATHS] = {
-    {"flash attention", attend_and_differentiate}, {"the decode kernel", decode}, {"cuBLASLt's epilogues", run_layers}};
+} EXPERIMENTS[FAST_PATHS] = {{"flash attention", attend_and_differentiate},
+                             {"the decode kernel", decode},
+                             {"cuBLASLt's epilogues", run_layers},
+                             {"the norm's fused gradients", differentiate_norms},
+                             {"cuDNN's attention", attend_to_whole_tiles}};
 
 /* The largest difference, as a share of its array's largest value. */
 double disagreement(Gpu *gpu, int path, char *memory) {
@@ -146,7 +193,7 @@ double disagreement(Gpu *gpu, int path, char *memory) {
     for (bool fast : {false, true}) {
         Bench bench(gpu, memory);
         gpu->fast[path] = fast;
-        gpu->workspace = bench.scratch(1024);
+        gpu->workspace = bench.scratch(4096);
         EXPERIMENTS[path].run(bench);
         results[fast] = bench.results();
     }
@@ -167,7 +214,7 @@ double disagreement(Gpu *gpu, int path, char *memory) {
 } // namespace
 
 bool self_test(Gpu *gpu) {
-    constexpr size_t BYTES = 4 << 20;
+    constexpr size_t BYTES = 8 << 20;
     const double allowed = gpu->precision == PRECISION_BF16 ? 2e-2 : gpu->precision == PRECISION_FP32 ? 1e-4 : 4e-3;
     char *memory = static_cast<char *>(gpu_reserve(gpu, BYTES, &gpu->failure));
     if (!memory) return false;

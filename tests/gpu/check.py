@@ -56,10 +56,14 @@ def training(folder: str, *options: str, model: list[str] = SMALL) -> list[objec
     return [BUILD / "bin/train", *fixed, *model, *options]
 
 
-def losses(folder: str, *options: str) -> list[float]:
+def losses(folder: str, *options: str, **environment: str) -> list[float]:
     """A warning, such as the self-test's, is no JSON, and so fails the check."""
-    lines = map(json.loads, run(*training(folder, "--micro-batch=2", *options)).splitlines())
+    lines = map(json.loads, run(*training(folder, "--micro-batch=2", *options), **environment).splitlines())
     return [line["loss"] if "loss" in line else line["val_loss"] for line in lines]
+
+
+def digest(folder: str) -> str:
+    return json.loads(run(BUILD / "bin/ckpt-inspect", "--json", folder))["weights_digest"]
 
 
 def operations(precision: str) -> list[object]:
@@ -84,6 +88,39 @@ def check_resume() -> None:
     assert losses("whole") == losses("parts", "--stop-after=2") + losses("parts")
     last = max(Path("whole").glob("step_*.bin"))
     assert last.read_bytes() == Path("parts", last.name).read_bytes()
+
+
+def check_graphs() -> None:
+    """Every kind of number that changes between replays: dropout's keys, AdamW's and Muon's."""
+    options = ["--dropout=0.1", "--optimizer=muon", "--warmup=2"]
+    assert losses("graphs", *options) == losses("no-graphs", *options, "--no-graphs")
+    assert digest("graphs") == digest("no-graphs")
+
+
+def check_tuning() -> None:
+    """Two timings may choose differently, so the second run resumes from the first one's checkpoint."""
+    options = ["--tune", "--ckpt-every=2", "--keep=100"]
+    losses("tuned", *options)
+    assert b"SMs, cuBLASLt" in Path("tuned/step_1.bin").read_bytes()
+    Path("resumed").mkdir()
+    shutil.copy("tuned/step_1.bin", "resumed")
+    assert losses("resumed", *options)
+    assert digest("resumed") == digest("tuned")
+
+
+def check_cudnn() -> None:
+    """Beside our own kernel, and then again without graphs, since its backward pass must repeat its bits."""
+    machine = {"LMPIPE_SIM": "cudnn"} if REHEARSAL else {}
+    if "with cuDNN" not in run(BUILD / "bin/train", "--json", "--dry-run", "--device=cuda", **machine):
+        raise Skipped("cuDNN is absent, or is not used on this card")
+    length, rows = (128, 1) if REHEARSAL else (1024, 5)
+    options = [f"--context={length}", f"--batch-tokens={rows * length}", "--dropout=0", "--val-every=0"]
+    found, ours = losses("cudnn", *options, **machine), losses("ours", *options, LMPIPE_CUDA_NO_CUDNN="1")
+    gap = max(abs(a - b) for a, b in zip(found, ours, strict=True))
+    print(f"  losses within {gap:.1e} of our own kernel's")
+    assert gap < CURVE_LIMITS["bf16"] and digest("cudnn") != digest("ours")
+    losses("cudnn-again", *options, "--no-graphs", **machine)
+    assert digest("cudnn-again") == digest("cudnn")
 
 
 def check_nccl() -> None:
@@ -147,24 +184,39 @@ def check_speed() -> None:
         print(f"  torch.compile: {peer:,.0f} tokens/s; the ratio is {statistics.median(ours) / peer:.2f}")
 
 
+def check_switches() -> None:
+    """What each is worth on this card."""
+    work = timed_work()
+    for name, options, environment in (
+        ("as it comes", [], {}),
+        ("--tune", ["--tune"], {}),
+        ("--no-graphs", ["--no-graphs"], {}),
+        ("without cuDNN", [], {"LMPIPE_CUDA_NO_CUDNN": "1"}),
+    ):
+        lines = run(*training("switched", *options, model=work.options()), **environment).splitlines()
+        shutil.rmtree("switched")
+        rate = statistics.median(json.loads(line)["tokens_per_s"] for line in lines[WARM_STEPS:])
+        print(f"  {name}" if REHEARSAL else f"  {name}: {rate:,.0f} tokens/s")
+
+
 def outcome_of(check: Callable[[], None]) -> str:
     try:
         check()
     except Skipped as reason:
         return f"SKIPPED: {reason}"
-    except (subprocess.SubprocessError, AssertionError, ValueError) as error:
+    except (subprocess.SubprocessError, AssertionError, OSError, ValueError) as error:
         print(f"{error!r}\n{getattr(error, 'output', None) or getattr(error, 'doc', '')}")
         return "FAILED"
     return "passed"
 
 
 def find_libraries() -> None:
-    """The kit's own libraries, and cuBLASLt and NCCL in this machine's toolkit or in pip's wheels."""
+    """The kit's own libraries, and NVIDIA's in this machine's toolkit or in pip's wheels."""
     folders = [os.environ.get("LD_LIBRARY_PATH"), BUILD / "lib"]
     if nvcc := shutil.which("nvcc"):
         folders += Path(nvcc).resolve().parents[1].glob("lib*")
     for packages in site.getsitepackages():
-        for name in "cublasLt", "nccl":
+        for name in "cublasLt", "nccl", "cudnn", "nvrtc":
             folders += {file.parent for file in Path(packages).glob(f"nvidia/*/lib/lib{name}.so*")}
     os.environ["LD_LIBRARY_PATH"] = ":".join(str(folder) for folder in folders if folder)
 
@@ -187,9 +239,13 @@ if __name__ == "__main__":
             check_operations,
             check_loss_curve,
             check_resume,
+            check_graphs,
+            check_tuning,
+            check_cudnn,
             check_nccl,
             check_kernel_times,
             check_speed,
+            check_switches,
             check_sanitizer,
         ):
             name, started = check.__name__.removeprefix("check_").replace("_", " "), time.monotonic()

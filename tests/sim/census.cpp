@@ -11,6 +11,9 @@ namespace {
 constexpr size_t SECTOR = 32;
 std::unordered_set<uintptr_t> sectors_read, sectors_written;
 
+/* The kernels with shared memory are slow to run, and what they move follows from their grid. */
+std::map<std::pair<const Kernel *, unsigned>, size_t> known_bytes;
+
 } // namespace
 
 bool takes_census;
@@ -19,6 +22,7 @@ bool takes_census;
    since later ones take what they write for indices. */
 BlockRange census_sample(const Launch &launch) {
     constexpr unsigned SAMPLE = 8, SMALL = 256;
+    if (known_bytes.count({launch.kernel, launch.blocks})) return {};
     if (launch.blocks <= (launch.shared_bytes ? 2 * SAMPLE : SMALL)) return {0, launch.blocks};
     return {launch.blocks / 2 / SAMPLE * SAMPLE, SAMPLE};
 }
@@ -33,7 +37,10 @@ void census_finish(const Launch &launch) {
     const char *name = launch.kernel->name;
     if (const char *scope = strstr(name, "}::"); scope && scope < name + strcspn(name, "<")) name = scope + 3;
     const size_t sampled = (sectors_read.size() + sectors_written.size()) * SECTOR;
-    census_add(std::string(name, strcspn(name, "<]")), sampled * launch.blocks / census_sample(launch).count);
+    const unsigned blocks = census_sample(launch).count;
+    const size_t bytes = blocks ? sampled * launch.blocks / blocks : known_bytes[{launch.kernel, launch.blocks}];
+    if (launch.shared_bytes) known_bytes[{launch.kernel, launch.blocks}] = bytes;
+    census_add(std::string(name, strcspn(name, "<]")), bytes);
     sectors_read.clear(), sectors_written.clear();
 }
 

@@ -35,6 +35,7 @@ extern "C" {
 
 void *__wrap_dlopen(const char *name, int flags) {
     if (strstr(name, "nccl")) return sim::setting("no-nccl") ? __real_dlopen("libnccl.so.absent", flags) : &stand_in;
+    if (strstr(name, "cudnn")) return sim::setting("cudnn") || sim::setting("ask-cudnn") ? &stand_in : nullptr;
     if (sim::setting("no-cublas")) return __real_dlopen((std::string("absent/") + name).c_str(), flags);
     return !sim::setting("ask-cublas") || real.load(__real_dlopen(name, flags)) ? &stand_in : nullptr;
 }
@@ -45,7 +46,7 @@ void *__wrap_dlsym(void *library, const char *wanted) {
     if (strcmp(wanted, "cublasLt" #name) == 0) return (void *)cublasLt##name;
     CUBLASLT_FUNCTIONS(X)
 #undef X
-    return sim::nccl_function(wanted);
+    return strstr(wanted, "cudnn") ? sim::cudnn_function(wanted) : sim::nccl_function(wanted);
 }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {

@@ -33,6 +33,10 @@ operations() {
     LMPIPE_SIM=no-epilogues "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" bf16 '*gelu*'
 }
 
+@test "without the fused kernel, the norm's two give the same results" {
+    LMPIPE_CUDA_SIMPLE=1 "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" bf16 'norm_*'
+}
+
 @test "losses follow the CPU's in every precision" {
     make_data && train_small --device cpu --ckpt cpu
     for precision in fp32:1e-4 tf32:2e-3 bf16:2e-2 fp16:4e-3; do
@@ -159,6 +163,8 @@ END
     tar -xf kit.tar.gz
     run -0 gpu-kit/check gpu-kit/lib/lmpipe/cuda.so
     [[ $output == *"operations    passed"*"loss curve    passed"*"resume        passed"*"kernel times  passed"* ]]
+    [[ $output == *"graphs        passed"*"tuning        passed"*"switches      passed"* ]]
+    [[ $output == *"cudnn         passed"* ]] || ! grep -q cudnnBackendExecute "$LMPIPE_CUDA_MODULE"
     [[ $output != *tokens/s* && $(LD_LIBRARY_PATH=gpu-kit/lib ldd gpu-kit/bin/train) == *gpu-kit/lib/libjson-c* ]]
 }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bats
 # CUDA graphs and --tune, on the simulated GPU.
-# shellcheck disable=SC2030,SC2031,SC2154 # what a test exports is for that test alone, and bats sets $stderr
+# shellcheck disable=SC2030,SC2031,SC2034,SC2154 # exports are for one test, common reads SMALL, and bats sets $stderr
 load ../cli/common
 
 # Five rows in passes of 2, 2 and 1. The learning rate changes in every step.

@@ -118,8 +118,9 @@ void census_note(const void *address, size_t bytes, bool writes);
 void census_finish(const Launch &launch);
 void census_add(const std::string &name, size_t bytes);
 
-/* nccl.cpp */
+/* nccl.cpp and cudnn_descriptors.cpp: null for a name that is not theirs. */
 
 void *nccl_function(const char *name);
+void *cudnn_function(const char *name);
 
 } // namespace sim

@@ -1,6 +1,7 @@
 # The CUDA module built to run on the CPU. It needs only CUDA's headers. tests.mk includes this.
 
 SIM_MODULE := $(BUILD)/sim/cuda.so
+SIM_DRIVER := $(BUILD)/sim/driver/libcuda.so.1
 SIM_TESTS := $(patsubst tests/sim/%.cpp,$(BUILD)/sim/%,$(wildcard tests/sim/test_*.cpp))
 sim_objects = $(patsubst %,$(BUILD)/obj/sim/%.o,$1)
 SIM_OBJECTS := $(call sim_objects,$(CUDA_SOURCES) $(filter-out tests/sim/test_%,$(wildcard tests/sim/*.cpp)))
@@ -17,18 +18,22 @@ SIM_WATCHED := -fsanitize=thread,alignment --param=tsan-instrument-func-entry-ex
 sim: $(SIM_MODULE)
 
 $(call sim_objects,$(filter %.cu,$(CUDA_SOURCES)) tests/sim/test_faults.cpp): SIM_EXTRA := $(SIM_WATCHED)
-$(call sim_objects,tests/sim/cublaslt_matmul.cpp tests/sim/warp_operations.cpp): SIM_EXTRA := -O3
+$(call sim_objects,tests/sim/cublaslt_matmul.cpp tests/sim/cudnn_interpreter.cpp tests/sim/warp_operations.cpp): SIM_EXTRA := -O3
 
 $(BUILD)/obj/sim/%.o: % tests/sim/sim.mk
 	$(if $(CUDA_INCLUDE),,$(error the simulator needs CUDA's headers, but $(CUDA_MISSING); CUDA_INCLUDE=folder names them))
 	@mkdir -p $(@D)
 	@$(SIM_COMPILE) $(SIM_EXTRA) -c -o $@ $<
 
-$(SIM_MODULE): $(SIM_OBJECTS) $(LIBRARY)
+$(SIM_DRIVER): tests/sim/driver.c
+	@mkdir -p $(@D)
+	@$(CC) $(LANGUAGE) $(WARNINGS) -fPIC -shared -Wl,-soname,$(@F) -o $@ $<
+
+$(SIM_MODULE): $(SIM_OBJECTS) $(LIBRARY) | $(SIM_DRIVER)
 	@mkdir -p $(@D)
 	@echo "link $@"
 	@$(SIM_LINK) -shared -Wl,--exclude-libs,ALL,--no-undefined -o $@ $^ $(LIBS)
 
-$(BUILD)/sim/test_%: $(BUILD)/obj/sim/tests/sim/test_%.cpp.o $(SIM_OBJECTS) $(LIBRARY)
+$(BUILD)/sim/test_%: $(BUILD)/obj/sim/tests/sim/test_%.cpp.o $(SIM_OBJECTS) $(LIBRARY) | $(SIM_DRIVER)
 	@mkdir -p $(@D)
 	@$(SIM_LINK) -o $@ $^ $(LIBS) -lcmocka

@@ -61,14 +61,17 @@ template <typename Call> void compare(int64_t rows, unsigned last_blocks, Call c
 }
 
 void norm_reaches_the_last_tokens(void **) {
-    compare(8, 1, [](Trial &t) {
-        const Norm op = {
-            t.output(WIDTH),          t.output(WIDTH),          t.output<float>(2), t.input(WIDTH), t.input(WIDTH),
-            t.filled<bf16>(0, WIDTH), t.filled<bf16>(0, WIDTH), t.all_rows(),       WIDTH,          1e-5F};
-        const NormGrad grad = {t.updated(WIDTH), t.array<float>(WIDTH), t.array<float>(WIDTH), t.input(WIDTH)};
-        gpu_norm(gpu, &op);
-        gpu_norm_backward(gpu, &op, &grad);
-    });
+    for (bool fused : {false, true}) {
+        gpu->fast[FUSED_NORM] = fused;
+        compare(8, 1, [](Trial &t) {
+            const Norm op = {
+                t.output(WIDTH),          t.output(WIDTH),          t.output<float>(2), t.input(WIDTH), t.input(WIDTH),
+                t.filled<bf16>(0, WIDTH), t.filled<bf16>(0, WIDTH), t.all_rows(),       WIDTH,          1e-5F};
+            const NormGrad grad = {t.updated(WIDTH), t.array<float>(WIDTH), t.array<float>(WIDTH), t.input(WIDTH)};
+            gpu_norm(gpu, &op);
+            gpu_norm_backward(gpu, &op, &grad);
+        });
+    }
 }
 
 void attention_reaches_the_last_row(void **) {
