@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "bench"))
-from training import WARM_STEPS, Work, make_shards, our_rates, torch_rates  # noqa: E402
+from training import WARM_STEPS, Work, make_shards, our_run, torch_run  # noqa: E402
 
 BUILD = Path(sys.argv[1]).resolve()
 REHEARSAL = len(sys.argv) > 2
@@ -173,8 +173,8 @@ def check_speed() -> None:
     work, ours, theirs = timed_work(), [], []
     has_torch = importlib.util.find_spec("torch")
     for _ in range(1 if REHEARSAL else 2):
-        ours += our_rates(BUILD / "bin", Path("data"), work, "cuda")[WARM_STEPS:]
-        theirs += torch_rates(work, "compiled")[WARM_STEPS:] if has_torch else []
+        ours += our_run(BUILD / "bin", Path("data"), work, "--device=cuda").rates[WARM_STEPS:]
+        theirs += torch_run(work, "compiled").rates[WARM_STEPS:] if has_torch else []
     if not REHEARSAL:
         print(f"  GPT-2 124M, {work.rows} x 1024: {statistics.median(ours):,.0f} tokens/s")
     if not has_torch:

@@ -155,7 +155,7 @@ END
     export LMPIPE_SIM=capability=75
     refused 0 "(sm_75, fp32)" train --dry-run
     refused 1 "bf16 needs sm_80" train --dry-run --precision bf16 --device cuda
-    refused 1 "fp32 only" train --dry-run --precision bf16 --device cpu
+    refused 1 "fp32 or bf16" train --dry-run --precision fp16 --device cpu
 }
 
 @test "the kit unpacks elsewhere and rehearses gpu-check with its own libraries" {
