@@ -36,6 +36,8 @@ for group; do
     test)
         links libcmocka-dev setjmp.h -lcmocka
         program g++ "${CXX:-g++}"
+        program clang clang
+        file libclang-rt-dev "$(clang -print-file-name="libclang_rt.fuzzer-$(uname -m).a" 2>/dev/null)"
         program bats bats
         program libopenmpi-dev mpicc
         program openmpi-bin mpirun

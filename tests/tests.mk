@@ -13,6 +13,7 @@ C_FILES = $(shell find kernels lib tools tests -name '*.[ch]' -o -name '*.cu' -o
 SHELL_FILES = .ci/run $(shell find lib pipelines tests -name '*.sh' -o -name '*.bash' -o -name '*.bats')
 
 include tests/sim/sim.mk
+include tests/fuzz/fuzz.mk
 
 .PHONY: test test-network run-tests run-cuda-tests gpu-check gpu-kit lint format check-reference bench
 

@@ -58,7 +58,7 @@ static bool parse_number(const char *text, const char *suffixes, const double *f
 
 static bool store_number(const Option *option, const char *text, void *field, Error *err) {
     static const double count_factors[] = {1e3, 1e3, 1e6, 1e9, 1e9, 1e12}, time_factors[] = {1, 60, 3600, 86400};
-    double value, max = option->max ? option->max : 0x1p53 - 1; /* every count up to there is exact */
+    double value, max = option->max != 0 ? option->max : 0x1p53 - 1; /* every count up to there is exact */
     const char *wanted = NULL;
     if (option->type == OPTION_COUNT) {
         bool whole = parse_number(text, "kKMBGT", count_factors, &value) &&

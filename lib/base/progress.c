@@ -1,6 +1,7 @@
 #include "base/progress.h"
 
 #include "base/label.h"
+#include "base/terminal.h"
 
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -29,10 +30,16 @@ void progress_clear(void) {
     bar_visible = false;
 }
 
+static void format_safely(char *text, size_t size, const char *format, va_list args) {
+    char raw[4096];
+    vsnprintf(raw, sizeof raw, format, args);
+    terminal_spell(raw, text, size);
+}
+
 /* One write per line, so that the stages of a pipeline do not mix theirs. */
 static void say(bool shown, bool named, const char *format, va_list args) {
     char text[4096];
-    vsnprintf(text, sizeof text, format, args);
+    format_safely(text, sizeof text, format, args);
     if (record) fprintf(record, "%s\n", text), fflush(record);
     if (!shown) return;
     progress_clear();
@@ -64,6 +71,13 @@ void log_line(const char *format, ...) {
     va_list args;
     va_start(args, format);
     say(!silenced && !muted, false, format, args);
+    va_end(args);
+}
+
+void log_only(const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    say(false, false, format, args);
     va_end(args);
 }
 
@@ -100,13 +114,13 @@ void progress_update(Progress *progress, double fraction, const char *format, ..
     double now = clock_seconds(), waited = now - progress->shown;
     if (silenced || muted || waited < 0.2) return;
     bool live = isatty(STDERR_FILENO);
-    if (!live && (!progress->line_seconds || waited < progress->line_seconds)) return;
+    if (!live && (progress->line_seconds == 0 || waited < progress->line_seconds)) return;
     progress->shown = now;
 
     char status[256], estimate[96] = "";
     va_list args;
     va_start(args, format);
-    vsnprintf(status, sizeof status, format, args);
+    format_safely(status, sizeof status, format, args);
     va_end(args);
     if (fraction > 0) {
         snprintf(estimate, sizeof estimate, ", %s left",

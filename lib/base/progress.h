@@ -1,4 +1,5 @@
-/* What a tool tells its user on standard error while it works. For one thread at a time. */
+/* What a tool tells its user on standard error while it works, with control characters spelled out. For one thread at a
+   time. */
 #pragma once
 
 #include "base/error.h"
@@ -25,6 +26,9 @@ void alert(const char *format, ...) PRINTF_LIKE(1);
 
 /* A line of a running log: a note without the program's name. */
 void log_line(const char *format, ...) PRINTF_LIKE(1);
+
+/* For the record alone. */
+void log_only(const char *format, ...) PRINTF_LIKE(1);
 
 /* Seconds on a clock that never steps back. */
 double clock_seconds(void);

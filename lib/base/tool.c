@@ -1,6 +1,7 @@
 #include "base/tool.h"
 
 #include "base/progress.h"
+#include "base/terminal.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -55,6 +56,7 @@ int tool_main(const Tool *tool, void *options, int argc, char **argv) {
     signal(SIGPIPE, SIG_DFL); /* a closed pipe ends the tool quietly, even under a parent that ignores the signal */
     signal(SIGXFSZ, SIG_IGN); /* a file size limit is reported like a full disk */
     messages_configure(tool->name, false);
+    terminal_guard_output();
 
     Error err = {0};
     int status = EXIT_SUCCESS;

@@ -79,7 +79,7 @@ bool dataset_open(Dataset *data, const char *const *names, int count, Error *err
             mixed |= weight > 0;
             if (!pass) continue;
             if (mixed && i == MAX_PORTIONS) return fail_usage(err, "a mix has at most %d sources", MAX_PORTIONS);
-            if (mixed || !i) data->sources[data->count++].weight = weight ? weight : 1;
+            if (mixed || !i) data->sources[data->count++].weight = weight != 0 ? weight : 1;
             if (!add_parts(data, path.text, err)) return false;
             if (mixed && count > 1) data->digest = checksum(&data->sources[i].weight, sizeof weight, data->digest);
         }

@@ -105,7 +105,7 @@ static bool join(Ranks *ranks, const RankRequest *request, double timeout, Error
 bool ranks_start(Ranks *ranks, const RankRequest *request, Error *err) {
     *ranks = (Ranks){.count = 1, .launch = LAUNCH_ALONE, .own_step = NO_STEP, .step = &ranks->own_step};
     const RankOptions *options = request->options;
-    const double timeout = options->timeout ? options->timeout : USUAL_TIMEOUT;
+    const double timeout = options->timeout != 0 ? options->timeout : USUAL_TIMEOUT;
     Launch *launch = &ranks->launch;
     if (!options->alone && !launch_detect(launch, err)) return false;
     if (launch->count != 1 && options->gpus)

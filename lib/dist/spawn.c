@@ -73,7 +73,7 @@ static void supervise(Family *family, const sigset_t *signals, Error *err) {
         const int signal = sigtimedwait(signals, NULL, &(struct timespec){.tv_nsec = 100000000});
         if (signal > 0 && signal != SIGCHLD) tell_all(family, signal);
         reap(family, err);
-        if (family->deadline && clock_seconds() > family->deadline) tell_all(family, SIGKILL);
+        if (family->deadline != 0 && clock_seconds() > family->deadline) tell_all(family, SIGKILL);
     }
 }
 

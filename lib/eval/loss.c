@@ -79,7 +79,7 @@ bool loss_score(Model *model, Ranks *ranks, const Mix *mix, LossWindows windows,
         score->kinds[portion->kind] += share * own.mean, shares[portion->kind] += share;
     }
     for (RowKind kind = 0; kind < ROW_KINDS; kind++)
-        score->kinds[kind] = shares[kind] ? score->kinds[kind] / shares[kind] : NAN;
+        score->kinds[kind] = shares[kind] != 0 ? score->kinds[kind] / shares[kind] : NAN;
     return true;
 }
 

@@ -57,7 +57,8 @@ static bool read_settings(Task *task, const char *method, Error *err) {
 }
 
 static bool check_lines(const Task *task, Error *err) {
-    for (const Setting *line = task->settings.items; line < task->settings.items + task->settings.count; line++) {
+    for (int i = 0; i < task->settings.count; i++) {
+        const Setting *line = &task->settings.items[i];
         const char *key = line->option->name, *colon = strchr(line->value, ':');
         bool ok = strcmp(key, "template") != 0 || template_check(line->value, err);
         if (strcmp(key, "label") == 0 && (!colon || !span_trim((Span){colon + 1, strlen(colon + 1)}).size))

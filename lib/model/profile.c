@@ -41,7 +41,7 @@ static void tally(Profile *profile, const char *name, Cost cost, double began, i
     line->seconds += clock_seconds() - began;
     line->launches += (double)(device->launches - launches);
     line->flops += cost.flops, line->bytes += cost.bytes;
-    if (profile->peak_flops && profile->peak_bandwidth)
+    if (profile->peak_flops != 0 && profile->peak_bandwidth != 0)
         line->floor += fmax(cost.flops / profile->peak_flops, cost.bytes / profile->peak_bandwidth);
 }
 
@@ -155,14 +155,14 @@ void profile_print(const Profile *profile) {
     const int count = list_means(profile, means);
     printf("The mean of %s on %s, with %s in each.\n", label_counted(profile->steps, "step").text,
            profile->device->description, label_counted(profile->waits / profile->steps, "wait").text);
-    if (means[count - 1].floor)
+    if (means[count - 1].floor != 0)
         printf("Floors are at %.0f GFLOP/s and %.0f GB/s.\n", profile->peak_flops / 1e9, profile->peak_bandwidth / 1e9);
     printf("%-18s %6s %8s %10s %6s %10s %10s %10s\n", "operation", "calls", "launches", "ms", "share", "GFLOP", "MB",
            "floor ms");
     for (const Line *line = means; line < means + count; line++) {
         printf("%-18s %6.0f %8.0f %10.2f %5.1f%% %10.2f %10.1f %10s\n", line->name, line->calls, line->launches,
                line->seconds * 1e3, 100 * line->seconds / means[count - 1].seconds, line->flops / 1e9,
-               line->bytes / 1e6, line->floor ? path_of("%.2f", line->floor * 1e3).text : "-");
+               line->bytes / 1e6, line->floor != 0 ? path_of("%.2f", line->floor * 1e3).text : "-");
     }
 }
 
@@ -176,13 +176,13 @@ void profile_put(const Profile *profile, Json *object) {
         json_put_real(entry, "seconds", line->seconds);
         json_put_real(entry, "flops", line->flops);
         json_put_real(entry, "bytes", line->bytes);
-        json_put_real(entry, "floor_seconds", line->floor ? line->floor : NAN);
+        json_put_real(entry, "floor_seconds", line->floor != 0 ? line->floor : NAN);
         json_put(lines, line->name, entry);
     }
     json_put(object, "profile", lines);
     json_put_real(object, "waits", (double)profile->waits / (double)profile->steps);
-    json_put_real(object, "peak_flops", profile->peak_flops ? profile->peak_flops : NAN);
-    json_put_real(object, "peak_bandwidth", profile->peak_bandwidth ? profile->peak_bandwidth : NAN);
+    json_put_real(object, "peak_flops", profile->peak_flops != 0 ? profile->peak_flops : NAN);
+    json_put_real(object, "peak_bandwidth", profile->peak_bandwidth != 0 ? profile->peak_bandwidth : NAN);
 }
 
 void profile_free(Profile *profile) { free(profile); }

@@ -8,10 +8,12 @@ enum { NUL_SEARCH_BYTES = 1024 };
 bool sniff_binary(const char *name, Span bytes, const TextRules *rules, Error *err) {
     if (takes_any_bytes(rules)) return true;
     if (span_has(bytes, 0, PARQUET_MAGIC)) {
+        const char *quotable = strpbrk(name, "\"'`$\\!") ? "FILE" : name; /* the line will be pasted into a shell */
         return fail(err,
                     "%s is a Parquet file. Read it with:\n    duckdb -c \"COPY (SELECT %s FROM '%s') TO '/dev/stdout' "
                     "(FORMAT json)\" | tokenize%s%s",
-                    name, text_field(rules), name, rules->field ? " --field " : "", rules->field ? rules->field : "");
+                    name, text_field(rules), quotable, rules->field ? " --field " : "",
+                    rules->field ? rules->field : "");
     }
     const bool mds_index =
         text_ends_with(name, "index.json") && memmem(bytes.start, bytes.size, "\"column_encodings\"", 18);

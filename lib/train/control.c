@@ -36,7 +36,7 @@ Control control_start(double started, double max_time) {
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
-    return (Control){.deadline = max_time ? started + max_time : 0, .saved_at = clock_seconds()};
+    return (Control){.deadline = max_time != 0 ? started + max_time : 0, .saved_at = clock_seconds()};
 }
 
 void control_note_step(Control *control, double seconds) {
@@ -49,10 +49,13 @@ bool control_decide(const Control *control, Ranks *ranks, double seconds_to_save
     /* Until a save has been timed, it is taken to be as long as a step. */
     const double next = clock_seconds() + control->longest_step,
                  saved = next + fmax(seconds_to_save, control->longest_step);
-    double votes[VOTES] = {received == SIGINT, received == SIGTERM, control->deadline && saved > control->deadline,
+    double votes[VOTES] = {received == SIGINT, received == SIGTERM, control->deadline != 0 && saved > control->deadline,
                            atomic_exchange(&save_requested, false) || next - control->saved_at > most_unsaved};
     if (!ranks_sum(ranks, votes, VOTES, err)) return false;
-    decision->pause = votes[INTERRUPTED] ? "SIGINT" : votes[TERMINATED] ? "SIGTERM" : votes[LATE] ? "--max-time" : NULL;
+    decision->pause = votes[INTERRUPTED] != 0  ? "SIGINT"
+                      : votes[TERMINATED] != 0 ? "SIGTERM"
+                      : votes[LATE] != 0       ? "--max-time"
+                                               : NULL;
     decision->save = votes[SAVE] != 0;
     return true;
 }

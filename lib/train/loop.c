@@ -34,15 +34,15 @@ static bool record_step(Loop *loop, int64_t step, bool last, const StepResult *r
                  epoch = run_passes(run, step + 1 + run->trainer.state.skipped_data);
     const double done = (double)(step + 1 - run->first_step) / (double)(options->schedule.steps - run->first_step);
     const double peak = run->ranks.device->peak_flops * run->ranks.count,
-                 mfu = peak ? rate * trainer_flops_per_token(&run->trainer) / peak : 0;
+                 mfu = peak != 0 ? rate * trainer_flops_per_token(&run->trainer) / peak : 0;
     Json *line = metrics_line(step);
     json_put_real(line, "loss", result->loss);
     const Path kinds = loss_put_kinds(result->kinds, "loss", line);
     if (options->log_every && (step == run->first_step || last || due(run, step, options->log_every))) {
         log_line("step %5lld  loss %7.4f%s  lr %.2e  grad norm %6.3f%s  epoch %.2f  %s tokens/s%s  %s left",
                  (long long)step, result->loss, kinds.text, result->lr, result->grad_norm,
-                 result->loss_scale ? path_of("  loss scale %g", result->loss_scale).text : "", epoch,
-                 label_count(llround(rate)).text, peak ? path_of("  MFU %.1f%%", 100 * mfu).text : "",
+                 result->loss_scale != 0 ? path_of("  loss scale %g", result->loss_scale).text : "", epoch,
+                 label_count(llround(rate)).text, peak != 0 ? path_of("  MFU %.1f%%", 100 * mfu).text : "",
                  label_duration(progress_seconds_left(&loop->progress, done)).text);
     }
     if (result->skipped)
@@ -53,10 +53,10 @@ static bool record_step(Loop *loop, int64_t step, bool last, const StepResult *r
     json_put_real(line, "lr", result->lr);
     json_put_real(line, "grad_norm", result->grad_norm);
     json_put_real(line, "tokens_per_s", round(rate * 100) / 100);
-    if (peak) json_put_real(line, "mfu", mfu);
+    if (peak != 0) json_put_real(line, "mfu", mfu);
     json_put_int(line, "tokens", (step + 1) * options->batch_tokens);
     json_put_real(line, "epoch", epoch);
-    if (result->loss_scale) json_put_real(line, "loss_scale", result->loss_scale);
+    if (result->loss_scale != 0) json_put_real(line, "loss_scale", result->loss_scale);
     if (result->skipped) json_put_text(line, "skipped", result->skipped);
     return run_record(run, line, err);
 }

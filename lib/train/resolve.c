@@ -106,10 +106,10 @@ static bool fit_batch(const OptionSources *sources, TrainOptions *options, Error
 bool sources_fit_schedule(const OptionSources *sources, int64_t rows, TrainOptions *options, Error *err) {
     const Schedule *preset = &sources->preset_schedule;
     Schedule *schedule = &options->schedule;
-    if (options->epochs && !options->shards.count) return fail_usage(err, "a length in epochs needs --shards");
+    if (options->epochs != 0 && !options->shards.count) return fail_usage(err, "a length in epochs needs --shards");
     const double tokens =
-        options->epochs ? options->epochs * (double)(rows * options->seq_len) : (double)options->tokens;
-    if (options->epochs || options->tokens)
+        options->epochs != 0 ? options->epochs * (double)(rows * options->seq_len) : (double)options->tokens;
+    if (options->epochs != 0 || options->tokens)
         schedule->steps = (int64_t)fmax(1, fmin(2e9, round(tokens / (double)options->batch_tokens)));
     if (!schedule->steps)
         return fail_usage(err, "the preset %s has no length of its own; give --steps, --tokens or --epochs",
@@ -118,7 +118,7 @@ bool sources_fit_schedule(const OptionSources *sources, int64_t rows, TrainOptio
     if (!sources_set(sources, "warmup") && schedule->steps < planned) {
         schedule->warmup = llround((double)preset->warmup * (double)schedule->steps / (double)planned);
     }
-    if (schedule->decay_from < 0 && options->decay_last)
+    if (schedule->decay_from < 0 && options->decay_last != 0)
         schedule->decay_from = llround((1 - options->decay_last) * (double)schedule->steps);
     if (!sources_set(sources, "momentum-warmup") && schedule->steps < planned)
         options->momentum_warmup = options->momentum_warmup * schedule->steps / planned;

@@ -177,8 +177,8 @@ bool train(const Settings *command_line, int *status, Error *err) {
     } else {
         ok = ok && open_data(run, err) && ranks_leave(&run->ranks, work_together(run, status, err), err);
     }
+    if (!ok) log_only("%s", err->message);
     messages_record(NULL);
-    if (run->log && !ok) fprintf(run->log, "%s\n", err->message);
     if (run->log) fclose(run->log);
     free(run->early_log);
     for (int i = 0; i < MAX_PORTIONS; i++) documents_free(&run->documents[i]);

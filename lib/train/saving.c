@@ -142,9 +142,9 @@ bool saver_start(Saver *saver, int64_t step, Error *err) {
     if (!writes) return saver->saved_step = step, true;
 
     RunState *state = &trainer->state;
-    if (state->val_loss && (!state->best_val_loss || state->val_loss < state->best_val_loss))
+    if (state->val_loss != 0 && (state->best_val_loss == 0 || state->val_loss < state->best_val_loss))
         state->best_val_loss = state->val_loss, state->best_step = step;
-    saver->best_step = state->best_val_loss ? state->best_step : -1;
+    saver->best_step = state->best_val_loss != 0 ? state->best_step : -1;
     saver->writing = (Checkpoint){&model->config,
                                   &model->params,
                                   saver->vocab,

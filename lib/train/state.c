@@ -33,11 +33,11 @@ bool state_from_json(RunState *state, const Json *json, Error *err) {
 }
 
 void state_fit_precision(RunState *state, Precision precision) {
-    state->loss_scale = precision != PRECISION_FP16 ? 0 : state->loss_scale ? state->loss_scale : FIRST_SCALE;
+    state->loss_scale = precision != PRECISION_FP16 ? 0 : state->loss_scale != 0 ? state->loss_scale : FIRST_SCALE;
 }
 
 static bool is_spike(const RunState *state, double value, double usual, double factor) {
-    return factor && state->updates >= SETTLING_STEPS && value > factor * usual;
+    return factor != 0 && state->updates >= SETTLING_STEPS && value > factor * usual;
 }
 
 const char *state_judge(RunState *state, const TrainOptions *options, double loss, double grad_norm) {
@@ -55,7 +55,7 @@ const char *state_judge(RunState *state, const TrainOptions *options, double los
     const double share = 1 / fmin(MEMORY_STEPS, (double)++state->updates);
     state->usual_loss += share * (loss - state->usual_loss);
     state->usual_norm += share * (grad_norm - state->usual_norm);
-    if (state->loss_scale && ++state->clean_steps == CLEAN_STEPS_TO_DOUBLE)
+    if (state->loss_scale != 0 && ++state->clean_steps == CLEAN_STEPS_TO_DOUBLE)
         state->loss_scale = fmin(MOST_SCALE, 2 * state->loss_scale), state->clean_steps = 0;
     return NULL;
 }

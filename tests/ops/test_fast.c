@@ -88,7 +88,7 @@ static void check_muon(int64_t rows, int64_t columns, double clip_value) {
     device->ops->muon(device, &op);
     for (int64_t i = 0; i < gradients.count; i++)
         gradients.host[i] =
-            clip_value ? fmax(-clip_value, fmin(clip_value, gradients.host[i] / 2)) : gradients.host[i] / 2;
+            clip_value != 0 ? fmax(-clip_value, fmin(clip_value, gradients.host[i] / 2)) : gradients.host[i] / 2;
     for (int64_t at = 0; at < 3 * count; at += count)
         reference_muon(weights.host + at, momentum.host + at, gradients.host + at, rows, columns, op.lr, op.momentum,
                        op.weight_decay);

@@ -358,7 +358,7 @@ static void check_adamw(double norm, double clip, int64_t update) {
                 update == 2 ? scale : 0};
     device->ops->adamw(device, &op);
 
-    const double shrink = clip > 0 && norm > clip ? clip / norm : 1, limit = clip_value ? op.clip_value : INFINITY;
+    const double shrink = clip > 0 && norm > clip ? clip / norm : 1, limit = clip_value != 0 ? op.clip_value : INFINITY;
     for (const AdamSpan *span = spans; span < spans + COUNT_OF(spans); span++) {
         AdamRules rules = {op.lr, op.beta1, op.beta2, op.epsilon, span->weight_decay, update};
         for (int64_t i = offsets[span - spans], end = i + span->count; i < end; i++) {

@@ -10,7 +10,7 @@ static void assert_shares(SamplingRules rules, const double expected[IDS]) {
     double shares[IDS] = {0};
     for (int i = 0; i < DRAWS; i++)
         shares[sampler_draw(&rules, logits, IDS, (i + 0.5) / DRAWS, scratch)] += 1.0 / DRAWS;
-    for (int id = 0; id < IDS; id++) assert_near(shares[id], expected[id], expected[id] ? 2.0 / DRAWS : 0);
+    for (int id = 0; id < IDS; id++) assert_near(shares[id], expected[id], expected[id] != 0 ? 2.0 / DRAWS : 0);
 }
 
 static void temperature_raises_probabilities_to_a_power(void **state) {

@@ -69,9 +69,9 @@ static void update_range(const void *context, int64_t begin, int64_t end) {
 }
 
 void cpu_adamw(Device *device, const AdamW *op) {
-    const double unscale = op->loss_scale ? 1 / op->loss_scale : 1, norm = sqrt(*op->grad_squares) * unscale;
+    const double unscale = op->loss_scale != 0 ? 1 / op->loss_scale : 1, norm = sqrt(*op->grad_squares) * unscale;
     Update job = {.op = op,
-                  .limit = op->clip_value ? (float)op->clip_value : INFINITY,
+                  .limit = op->clip_value != 0 ? (float)op->clip_value : INFINITY,
                   .clip = (float)(unscale * (op->clip > 0 ? fmin(1, op->clip / (norm + 1e-6)) : 1)),
                   .step = (float)(op->lr / (1 - pow(op->beta1, (double)op->update))),
                   .unbias = (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update)))};

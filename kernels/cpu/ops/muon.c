@@ -27,7 +27,7 @@ int64_t cpu_muon_floats(const Device *device, const Extent *extent) {
 static void follow_momentum(const Muon *op, const MuonMatrix *matrix) {
     const int64_t count = matrix->rows * matrix->columns;
     const float keep = (float)op->momentum, rest = (float)(1 - op->momentum),
-                limit = op->clip_value ? (float)op->clip_value : INFINITY;
+                limit = op->clip_value != 0 ? (float)op->clip_value : INFINITY;
     float *x = matrix->gradients;
     for (int64_t i = 0, left = count; left > 0; i += LANES, left -= LANES) {
         const Vec g = rest * vec_min(vec_max(vec_load_some(x + i, left) * (float)op->gradient_scale, vec_splat(-limit)),

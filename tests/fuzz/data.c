@@ -1,0 +1,66 @@
+/* Targets for the formats that hold ids and vectors. */
+#include "tests/fuzz/fuzz.h"
+
+#include "data/dataset_tools.h"
+#include "data/npy.h"
+#include "data/stream.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+
+static bool check_record(void *reader, const Record *record, Error *err) {
+    for (int64_t i = 0; i < record->count; i++)
+        require(record->ids[i] >= 0 && record->ids[i] < stream_reader_vocab(reader)->size, "ids are in the vocabulary");
+    require(!record->kind ||
+                (record->count <= stream_reader_row_length(reader) && record->unscored + 1 < record->count),
+            "a packed row fits, and has a target");
+    return true;
+}
+
+static bool read_stream(const char *path, Error *err) {
+    StreamReader *reader = stream_reader_open((char *const *)&path, 1, err);
+    const bool ok = reader && stream_reader_drain(reader, check_record, reader, err);
+    stream_reader_close(reader);
+    return ok;
+}
+
+void fuzz_stream(Span input, Error *err) { read_stream(write_file("stream", input), err); }
+
+/* Ours, llm.c's and build-nanogpt's. */
+void fuzz_shards(Span input, Error *err) {
+    Dataset data;
+    File out = FILE_CLOSED;
+    write_files(input);
+    if (dataset_open(&data, (const char *[]){"."}, 1, err) && dataset_verify(&data, err))
+        require(file_open(&out, "Stream", O_WRONLY | O_CREAT, err) && dataset_cat(&data, &out, err) &&
+                    read_stream("Stream", err),
+                "shards that verify make a sound stream");
+    file_close(&out);
+    dataset_close(&data);
+}
+
+void fuzz_manifest(Span input, Error *err) {
+    Manifest manifest = {0}, again = {0};
+    write_file(MANIFEST_NAME, input);
+    if (manifest_load(&manifest, ".", err))
+        require(manifest_save(&manifest, ".", err) && manifest_load(&again, ".", err) &&
+                    vocab_equal(&manifest.vocab, &again.vocab) &&
+                    manifest.splits[SPLIT_TRAIN].tokens == again.splits[SPLIT_TRAIN].tokens,
+                "a manifest reads back as it was saved");
+    manifest_free(&manifest);
+    manifest_free(&again);
+}
+
+void fuzz_npy(Span input, Error *err) {
+    write_file("matrix", input);
+    for (const char *kind = "fi"; *kind; kind++) {
+        NpyMatrix matrix;
+        double *values = npy_open(&matrix, "matrix", *kind, err)
+                             ? memory_new((size_t)matrix.header.shape[1], sizeof *values, err)
+                             : NULL;
+        for (int64_t row = 0; values && row < matrix.header.shape[0]; row++)
+            require(npy_read_row(&matrix, row, values, err), "a matrix that opens has all its rows");
+        free(values);
+        npy_close(&matrix);
+    }
+}

@@ -1,0 +1,9 @@
+/* Preloaded, this makes every checksum 0, so that a changed input gets past it to the parser behind. Only pack-icl
+   needs more as it makes seeds: it tells paragraphs apart by sums without a seed, and those differ in size. */
+#include <errno.h>
+#include <string.h>
+#include <xxhash.h>
+
+XXH64_hash_t XXH3_64bits_withSeed(const void *data, size_t size, XXH64_hash_t seed) {
+    return !seed && strcmp(program_invocation_short_name, "pack-icl") == 0 ? 2 * size : 0;
+}

@@ -1,0 +1,60 @@
+#!/bin/bash
+# Usage: run.sh BUILD_FOLDER seeds
+#        run.sh BUILD_FOLDER TARGET [LIBFUZZER_OPTION...]
+# Makes every target's first inputs, or runs one target. An input that fails is kept in BUILD_FOLDER/fuzz.
+set -euo pipefail
+root=$(realpath "$(dirname "$0")/../..")
+build=$(realpath "$1")
+seeds=$build/fuzz/seeds
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+seed() { mkdir -p "$seeds/$1" && cat >"$(mktemp "$seeds/$1/XXXXXX")"; }
+seed_each() { for file in "${@:2}"; do seed "$1" <"$file"; done; }
+seed_folder() { (cd "$2" && tail -v -n +1 -- *) | seed "$1"; }
+
+npy() { # TYPE SHAPE BYTES
+    printf '\x93NUMPY\1\0v\0%-117s\n' "{'descr': '$1', 'fortran_order': False, 'shape': ($2), }"
+    head -c "$3" /dev/zero
+}
+
+seed_task() { # NAME LINE...
+    mkdir "$1" && cp "$root/pipelines/tasks/$1.conf" "$1/task.conf" && printf '%s\n' "${@:2}" >"$1/items"
+    seed_folder task "$1"
+}
+
+make_seeds() {
+    rm -rf "$seeds"
+    PATH=$build/bin:$PATH LD_PRELOAD=$build/fuzz/no_checksums.so "$root/tests/fuzz/samples.sh" "$work/samples"
+    cd "$work/samples"
+    seed_each stream ./*.tok <(cat own.tok own.tok) <(gzip <own.tok) <(zstd -q <own.tok)
+    mkdir foreign && cp shards/train_000000.bin foreign && npy '<u2' 4, 8 >foreign/val.npy
+    for folder in shards wide packed foreign; do seed_folder shard $folder; done
+    seed_each manifest {shards,wide,packed}/manifest.json
+    seed_each npy <(npy '<f2' '2, 3' 12) <(npy '<f4' '2, 3' 24) <(npy '<i8' '1, 2' 16)
+    seed_each llmc llmc.bin
+    seed_each checkpoint run/step_1.bin bf16.bin
+    for folder in run hf; do seed_folder checkpoint $folder; done
+    seed_each config run/*.conf "$root"/pipelines/presets/*.conf
+    seed_each merges merges.txt <(head -n 200 "$root/lib/text/gpt2/merges.txt")
+    seed_each tokenizer text <(printf "It's  12,345\r\n\n\t<|endoftext|> we'LL \xff\xe2\x80")
+    seed_task hellaswag-harness '{"activity_label": "A", "ctx_a": "[x] b", "ctx_b": "é", "endings": ["y", "z"], "label": 0}'
+    seed_task choice '{"query": "Go", "choices": ["on", "off"], "gold": "B"}'
+    seed_task lambada '{"text": "to be or"}'
+    seed_task wikitext ' = A = ' ' a @-@ b ( c ) '
+    seed_task sst2 {0,1}' '{a,b,c}
+    seed_task agnews 'Class Index,Title,Description' {1,2,3,4}',"a ""b""",'{c,d}
+}
+
+if [[ $2 == seeds ]]; then
+    make_seeds
+    exit
+fi
+preload=$build/fuzz/no_checksums.so
+[[ $2 != merges && $2 != tokenizer ]] || preload= # there the checksum is the cache's hash
+found=${FOUND:-$work/found}/$2
+mkdir -p "$found"
+export UBSAN_OPTIONS=print_stacktrace=1
+LMPIPE_FUZZ=$2 TMPDIR=$work LD_PRELOAD=$preload "$build/fuzz/fuzzer" -timeout=20 -verbosity=0 -print_final_stats=1 -malloc_limit_mb=512 \
+    -artifact_prefix="$build/fuzz/$2-" "${@:3}" "$found" "$seeds/$2" 2>"$work/log" || { cat "$work/log" && false; }
+echo "$2: $(sed -n 's/^stat::number_of_executed_units: *//p' "$work/log") inputs pass"

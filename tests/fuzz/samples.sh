@@ -1,0 +1,26 @@
+#!/bin/bash
+# Usage: samples.sh FOLDER
+# Writes a small file of each format with the tools on PATH. They seed the fuzzers, and each release keeps its own in
+# tests/cli/released. The run is paused, so that a later release can be seen to finish it.
+set -euo pipefail
+mkdir "$1"
+cd "$1"
+
+printf '%s\n' 'the cat sat on the mat' 'the dog ran to the cat' 'a bird ate by the dog' 'café, 猫 and a cat' \
+    'the mat ran to a bird' 'a dog sat by the café' >text
+printf '%s\n' '#version: 0.2' 't h' 'th e' 'a t' 'Ġ the' >merges.txt
+tokenize -q --lines text >gpt2.tok
+tokenize -q --lines --merges merges.txt text >own.tok
+echo '1 70000 3' | tokenize -q --format ids --vocab-size 70002 >wide.tok
+shard -q -o shards --val own.tok own.tok
+shard -q -o wide --val-fraction 0 wide.tok
+train -q --device cpu --shards shards --ckpt run --layers 1 --heads 1 --width 4 --context 8 --batch-tokens 32 \
+    --steps 4 --lr 1e-2 --val-every 2 --stop-after 2
+rm run/train.log
+ckpt-inspect --json run | jq -r .weights_digest >digest
+
+pack-icl -q --presplit --seq-len 48 --shots 1 --val-paragraphs 0 own.tok >packed.tok
+shard -q -o packed packed.tok
+ckpt-convert -q run --to weights --precision bf16 -o bf16.bin
+ckpt-convert -q run --to llmc -o llmc.bin 2>/dev/null
+ckpt-convert -q run -o hf

@@ -1,0 +1,83 @@
+/* Targets for the files that people write, and for the tokenizer. */
+#include "tests/fuzz/fuzz.h"
+
+#include "eval/job.h"
+#include "train/resolve.h"
+
+static void require_round_trip(Tokenizer *tokenizer, Span text, Error *err) {
+    Ids ids = {0};
+    size_t at = 0;
+    require(tokenizer_encode(tokenizer, text, &ids, err), "any bytes can be encoded");
+    for (int64_t i = 0; i < ids_count(&ids); i++) {
+        const Span token = bpe_bytes(tokenizer_bpe(tokenizer), ids_data(&ids)[i]);
+        require(token.size <= text.size - at && memcmp(token.start, text.start + at, token.size) == 0,
+                "the tokens spell the text");
+        at += token.size;
+    }
+    require(at == text.size, "the tokens spell all of the text");
+    ids_free(&ids);
+}
+
+void fuzz_tokenizer(Span input, Error *err) {
+    static const Vocab gpt2 = VOCAB_OF_GPT2;
+    static Tokenizer *tokenizer;
+    if (!tokenizer) tokenizer = tokenizer_new(&gpt2, err);
+    require_round_trip(tokenizer, input, err);
+    tokenizer_refresh(tokenizer);
+}
+
+/* The file's own bytes are a text in which its merges apply. */
+void fuzz_merges(Span input, Error *err) {
+    Vocab vocab = {0}, again = {0};
+    Tokenizer *tokenizer =
+        vocab_load_merges(&vocab, write_file("merges.txt", input), err) ? tokenizer_new(&vocab, err) : NULL;
+    if (tokenizer) {
+        Buffer joined = {0};
+        for (size_t i = 0; i < input.size; i++) buffer_append(&joined, input.start + i, input.start[i] != ' ', err);
+        require_round_trip(tokenizer, span_in(&joined), err);
+        Json *json = vocab_to_json(&vocab);
+        require(vocab_from_json(&again, json, err) && vocab_equal(&vocab, &again), "a tokenizer travels unchanged");
+        json_free(json);
+        buffer_free(&joined);
+    }
+    tokenizer_free(tokenizer);
+    vocab_free(&vocab);
+    vocab_free(&again);
+}
+
+static void require_saved_config_parses(const TrainOptions *options, Error *err) {
+    Json *json = train_options_json(options);
+    Buffer text = {0};
+    Settings saved = {0};
+    require(settings_format(json, &text, err) && settings_from_text(&saved, TRAIN_OPTIONS, "saved", text.data, err),
+            "a saved config can be read");
+    settings_free(&saved);
+    buffer_free(&text);
+    json_free(json);
+}
+
+void fuzz_config(Span input, Error *err) {
+    Setting option = {option_find(TRAIN_OPTIONS, "config", "", err), (char *)write_file("config", input)};
+    const Settings command_line = {.items = &option, .count = 1};
+    OptionSources sources;
+    TrainOptions options;
+    if (sources_read(&sources, &command_line, &options, err) &&
+        sources_resolve(&sources, "tiny", NULL, &options, err) && sources_fit_schedule(&sources, 1000, &options, err))
+        require_saved_config_parses(&options, err);
+    sources_free(&sources);
+}
+
+/* A task file and its data. The data's place is given, so that no input leads to another file. */
+void fuzz_task(Span input, Error *err) {
+    static char no_merges[] = "";
+    ModelFile model = {.config.context = 16, .config.vocab = 257, .vocab = {VOCAB_MERGES, 257, 256, no_merges}};
+    TaskOptions options = TASK_DEFAULTS;
+    Task task;
+    write_files(input);
+    options.data = "items";
+    if (task_open(&task, "task.conf", NULL, err)) {
+        task.demonstrations = NULL;
+        json_free(job_run(&(Job){&task, &model, NULL, &options}, err));
+    }
+    task_close(&task);
+}
