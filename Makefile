@@ -1,7 +1,10 @@
 # make                  build the tools into build/bin, with modules for CUDA and MPI if there is an nvcc and an mpicc
 # make demo             from text to samples in a few minutes; CORPUS=file for your own text
+# make install          under PREFIX, which is /usr/local; make uninstall removes it
+# make dist, make deb   a source tarball, and a Debian package, in build
 # make test             every test that needs no GPU or download
 # make test-network     ranks on two hosts, in network namespaces; it needs root
+# make fuzz             each parser, for ten minutes or FUZZ_SECONDS
 # make lint             formatting, static analysis, and the man pages' syntax
 # make check-reference  comparisons with PyTorch, transformers and tiktoken
 # make bench            speed beside the peers, and of two ranks beside one
@@ -9,7 +12,7 @@
 # make gpu-check        everything that needs a real GPU
 # make gpu-kit          the same, packed for a machine without packages or network
 #
-# `make` installs nothing. demo, test, lint, check-reference and bench first install the system packages that they lack.
+# `make` installs nothing. demo, deb, the tests, fuzz, lint and bench first install the system packages that they lack.
 
 BUILD ?= build
 CFLAGS ?= -O2 -g
@@ -46,7 +49,7 @@ LIBRARY_OBJECTS := $(call objects,$(wildcard lib/*/*.c kernels/cpu/*.c)) \
 .DELETE_ON_ERROR:
 
 all: programs cuda
-programs: $(TOOLS) $(MANUAL) mpi
+programs: $(TOOLS) $(MANUAL) $(BUILD)/share/lmpipe/pipelines mpi
 
 demo:
 	@pipelines/setup.sh build $(if $(CORPUS),,demo)
@@ -60,6 +63,11 @@ $(BUILD)/bin/%: $(BUILD)/obj/tools/%.o $(LIBRARY)
 	@mkdir -p $(@D)
 	@echo "link $@"
 	@$(LINK) -o $@ $^ $(LIBS)
+
+# The build is laid out as an installation is, so the tools find the scripts in the same place.
+$(BUILD)/share/lmpipe/pipelines:
+	@mkdir -p $(@D)
+	@ln -sfnr pipelines $@
 
 # man looks in ../share/man from each folder on PATH.
 .SECONDEXPANSION:
@@ -100,5 +108,6 @@ $(BUILD)/dependencies-found:
 
 include kernels/cpu/mpi/mpi.mk
 include kernels/cuda/cuda.mk
+include pipelines/install/install.mk
 include tests/tests.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -2,12 +2,8 @@
 # What the corpus scripts share. Each sets REPOSITORY and PATTERN, and sources this, which reads its command line:
 #     SCRIPT [--fetch] FOLDER SHARDS [SHARD_OPTION...]
 # and leaves FOLDER in $folder, and the arguments for shard in ${to_shards[@]}.
-set -euo pipefail
-
-stop() {
-    echo "$(basename "$0"): $1" >&2
-    exit "${2:-1}"
-}
+# shellcheck source=pipelines/common.bash
+source "$(dirname "$0")/common.bash"
 
 # Sets $files to those under $folder whose names match any of the patterns, in a fixed order.
 find_files() {
@@ -41,7 +37,6 @@ folder=$1
 # shellcheck disable=SC2034 # for the script
 to_shards=(-o "${@:2}")
 
-command -v tokenize >/dev/null || PATH=$(dirname "$0")/../build/bin:$PATH
 if $fetch; then
     command -v hf >/dev/null || stop "--fetch needs Hugging Face's client; pip install huggingface_hub"
     hf download "$REPOSITORY" --repo-type dataset --include "$PATTERN" --local-dir "$folder" >&2

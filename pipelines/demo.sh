@@ -1,8 +1,9 @@
 #!/bin/bash
 # Usage: demo.sh FOLDER [CORPUS [TRAIN_OPTION...]]
-# From text to samples, with the tools on PATH. Without a corpus it learns from Debian's fortunes.
+# From text to samples. Without a corpus it learns from Debian's fortunes.
 # Each run works in a new folder inside FOLDER.
-set -euo pipefail
+# shellcheck source=pipelines/common.bash
+source "$(dirname "$0")/common.bash"
 
 mkdir -p "${1:?name the folder to work in}"
 work=$(mktemp -d "$1/run.XXXX")

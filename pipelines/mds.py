@@ -55,7 +55,7 @@ def main(folders: list[str]) -> None:
                 print(json.dumps({"text": text}))
         except (OSError, ValueError, KeyError, struct.error, subprocess.CalledProcessError) as error:
             print("mds.py failed", flush=True)  # no JSON, so that tokenize fails too
-            sys.exit(f"mds.py: cannot read {folder}: {error}")
+            sys.exit(f"mds.py: cannot read {repr(str(folder))[1:-1]}: {repr(str(error))[1:-1]}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 #!/bin/bash
 # PICL's comparison: a base model untouched, and trained on for as many steps with plain text, with random neighbours
 # and with retrieved ones; then the few-shot table. The same command resumes.
-set -euo pipefail
-here=$(dirname "$0")
+# shellcheck source=pipelines/common.bash
+source "$(dirname "$0")/common.bash"
 
 usage="Usage: picl.sh CORPUS MODEL FOLDER [TRAIN_OPTION...]
 CORPUS is what tokenize reads, and MODEL is the base and the filter. FOLDER gets the data and the runs.
@@ -14,7 +14,6 @@ shift 3
 read -ra packing <<<"${PACK:-}"
 read -ra evaluating <<<"${EVALUATE:-}"
 
-command -v pack-icl >/dev/null || PATH=$here/../build/bin:$PATH
 if [[ ! ${TASKS:-} ]]; then
     tasks=(sst2 sst5 mr subj agnews rte cb)
     "$here/fetch.sh" "${tasks[@]}"

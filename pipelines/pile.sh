@@ -18,7 +18,7 @@ done
 
 stream() {
     if [[ $1 == */index.json ]]; then
-        or_spoil "$(dirname "$0")/mds.py" "${@%/index.json}" | tokenize --format jsonl
+        or_spoil "$here/mds.py" "${@%/index.json}" | tokenize --format jsonl
     else
         tokenize --format jsonl -- "$@"
     fi

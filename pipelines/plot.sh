@@ -1,15 +1,11 @@
 #!/bin/bash
 # Draws the metrics of runs with gnuplot. Names reach it only as data, never in its script.
-set -euo pipefail
+# shellcheck source=pipelines/common.bash
+source "$(dirname "$0")/common.bash"
 
 usage="Usage: plot.sh [-o FILE.svg|FILE.png] [--force] RUN...
 Draws loss, validation loss, learning rate, gradient norm, throughput and task scores; without -o, on the terminal.
 Dashed lines are the scores of OpenAI's GPT-2 124M."
-
-stop() {
-    echo "plot.sh: $1" >&2
-    exit "${2:-1}"
-}
 
 output='' force=false runs=()
 while (($#)); do
@@ -60,7 +56,7 @@ draw_panel() { # NUMBER
     local curves='' index name
     printf '%s\n' "${panels[$1]}" >"$work/title-$1"
     for index in "${!runs[@]}"; do
-        name=${runs[index]%/}
+        name=$(LC_ALL=C sed 's/\xc2[\x80-\x9f]/?/g' <<<"${runs[index]%/}")
         printf 'step\t%s\n' "${name//[[:cntrl:]\"\\]/?}" >"$work/$1-$index"
         awk -F '\t' -v panel="${panels[$1]}" -v run="$index" '$1 == panel && $2 == run { print $3 "\t" $4 }' "$work/points" >>"$work/$1-$index"
         local points=$(($(wc -l <"$work/$1-$index") - 1)) style=lines

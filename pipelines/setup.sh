@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: setup.sh [--check] GROUP...
-# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, network, prose, lint or python.
-# It does so as root or through sudo, and otherwise, or with --check, names them and fails.
+# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, network, prose, lint, python or
+# package. It does so as root or through sudo, and otherwise, or with --check, names them and fails.
 set -eu
 
 missing=
@@ -49,10 +49,12 @@ for group; do
         program bzip2 bzip2
         program zip zip
         program curl curl
+        program parallel parallel
         program python3 python3
         program bsdutils script
         ;;
     network) program iproute2 ip ;;
+    package) program dpkg-dev dpkg-shlibdeps ;;
     prose)
         file dict-gcide /usr/share/dictd/gcide.dict.dz
         file dict-foldoc /usr/share/dictd/foldoc.dict.dz

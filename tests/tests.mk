@@ -15,14 +15,19 @@ SHELL_FILES = .ci/run $(shell find lib pipelines tests -name '*.sh' -o -name '*.
 include tests/sim/sim.mk
 include tests/fuzz/fuzz.mk
 
-.PHONY: test test-network run-tests run-cuda-tests gpu-check gpu-kit lint format check-reference bench
+.PHONY: test test-network test-programs run-tests cuda-test-programs run-cuda-tests gpu-check gpu-kit lint format \
+        check-reference bench
 
+# All is built first. Then each test program and each bats file is a job of its own, so that they run side by side.
 test:
 	@pipelines/setup.sh build test
-	@$(MAKE) $(JOBS) run-tests
-	@$(MAKE) $(JOBS) run-cuda-tests
-	@echo "Again, under AddressSanitizer and UndefinedBehaviorSanitizer"
-	@$(MAKE) $(JOBS) run-tests BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)"
+	@$(MAKE) $(JOBS) test-programs cuda-test-programs fuzz-programs sanitized-test-programs
+	@$(MAKE) $(JOBS) --output-sync run-cuda-tests run-tests run-fuzz-tests sanitized-run-tests
+	@echo "All tests pass."
+
+# Any target again, under AddressSanitizer and UndefinedBehaviorSanitizer.
+sanitized-%:
+	@$(MAKE) $* BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)"
 
 test-network:
 	@pipelines/setup.sh build test network
@@ -30,19 +35,29 @@ test-network:
 	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/network
 
 # A sanitizer's report must not pass for a tool's own status 1.
-run-tests: export ASAN_OPTIONS = exitcode=99
-run-tests: export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
-run-tests: $(TOOLS) mpi $(BUILD)/tests/faults.so $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
-	@set -e; for test in $(UNIT_TESTS); do $$test; done
-	$(OPS_DRIVER)
-	$(OPS_DRIVER) $(WIDE_MODULE) fp32
-	$(OPS_DRIVER) $(WIDE_MODULE) bf16
-	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/cli
+export ASAN_OPTIONS = exitcode=99
+export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
+
+# These two run no code that the others do not, so they are not repeated under the sanitizers.
+CLI_TESTS := $(filter-out $(if $(SANITIZE),%/install.bats %/examples.bats),$(wildcard tests/cli/*.bats))
+
+test-programs: programs $(BUILD)/tests/faults.so $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
+run-tests: $(addprefix run/,$(CLI_TESTS) $(OPS_DRIVER) wide-fp32 wide-bf16 $(UNIT_TESTS))
+
+run/%.bats: test-programs
+	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure $*.bats
+
+run/wide-%: test-programs
+	$(OPS_DRIVER) $(WIDE_MODULE) $*
+
+run/%: test-programs
+	$*
 
 ifneq ($(CUDA_INCLUDE),)
-run-cuda-tests: all $(OPS_DRIVER) $(SIM_MODULE) $(SIM_TESTS)
-	@set -e; for test in $(SIM_TESTS); do $$test; done
-	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/sim $(if $(CUDA_MISSING),,tests/gpu)
+CUDA_TESTS := $(addprefix run/,$(wildcard tests/sim/*.bats $(if $(CUDA_MISSING),,tests/gpu/*.bats)) $(SIM_TESTS))
+cuda-test-programs: cuda $(SIM_MODULE) $(SIM_TESTS)
+run-cuda-tests: $(CUDA_TESTS)
+$(CUDA_TESTS): cuda-test-programs
 else
 run-cuda-tests:
 	@echo "SKIPPED: the simulator and every CUDA test need CUDA's headers, but $(CUDA_MISSING)" >&2
@@ -90,6 +105,7 @@ ifneq ($(CUDA_INCLUDE),)
 	@printf '%s\n' $(CUDA_SOURCES) tests/sim/*.cpp | \
 	    xargs -P $(shell nproc) -I{} clang-tidy --quiet --config-file=tests/sim/clang-tidy.yaml {} -- $(SIM_LANGUAGE) -fno-caret-diagnostics
 endif
+	tests/layers.sh
 	shellcheck -x $(SHELL_FILES)
 	mandoc -T lint -W warning man/*
 	tests/venv.sh lint ruff check --no-cache --config tests/ruff.toml lib pipelines tests

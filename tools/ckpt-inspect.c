@@ -43,7 +43,7 @@ static bool verify_finite(const ModelFile *file, Json *report, Error *err) {
         return fail(err, "%s has %s; --tensors shows where", file->path.text,
                     label_counted(count, "non-finite weight").text);
     }
-    json_put(report, "verified", json_object_new_boolean(true));
+    json_put_flag(report, "verified", true);
     return true;
 }
 
@@ -59,7 +59,7 @@ static bool show_differences(const Options *opt, const char *path, Error *err) {
 
 static bool run(const void *options, Invocation *call, Error *err) {
     const Options *opt = options;
-    if (call->count != 1) return fail_usage(err, "name one MODEL: a checkpoint, a run folder or a Hugging Face folder");
+    if (call->count != 1) return fail_usage(err, "name one MODEL: " MODEL_KINDS);
     const char *path = call->words[0];
     if ((opt->tensors || opt->verify) + opt->list + (opt->other != NULL) > 1)
         return fail_usage(err, "--list and --diff each go alone");

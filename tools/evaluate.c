@@ -106,7 +106,7 @@ static bool run(const void *options, Invocation *call, Error *err) {
     const bool ok =
         tasks && open_tasks(opt, tasks, err) &&
         (call->count ? evaluate_all(opt, tasks, call, err)
-                     : fail_usage(err, "name a MODEL: a checkpoint, a run folder or a Hugging Face folder"));
+                     : fail_usage(err, "name a MODEL: " MODEL_KINDS));
     for (int i = 0; tasks && i < tasks->count; i++) task_close(&tasks->items[i]);
     free(tasks);
     return ok;

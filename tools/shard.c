@@ -95,7 +95,7 @@ int main(int argc, char **argv) {
         .usage = "-o DIR [OPTION...] [STREAM...]\n       shard --info|--verify|--cat DIR...",
         .summary = "Store token streams as llm.c-compatible shards, with a validation split and a manifest.",
         .examples = "  tokenize corpus | shard -o data/\n"
-                    "  shard -o data/ --size 10M --val valid.tok train.tok\n"
+                    "  shard -o split/ --size 10M --val valid.tok train.tok\n"
                     "  shard --cat data/ | shard --shuffle -o shuffled/\n",
         .see_also = "tokenize(1), train(1), lmpipe-shards(5)",
         .options = OPTIONS,

@@ -16,7 +16,7 @@ int main(int argc, char **argv) {
         .usage = "--shards DIR --ckpt DIR [OPTION...]",
         .summary = "Train a GPT-style model, or resume the run in the --ckpt folder.",
         .examples = "  train --shards data/ --ckpt out/\n"
-                    "  train --shards web/:3 --shards books/:1 --ckpt out/\n"
+                    "  train --shards web/:3 --shards books/:1 --ckpt mix/\n"
                     "  train --shards data/ --preset gpt2 --gpus 8 --zero 1 --dry-run\n"
                     "  train --shards data/ --ckpt tuned/ --init out/ --epochs 2\n",
         .see_also = "shard(1), evaluate(1), sample(1), lmpipe-config(5), lmpipe-ranks(7)",

@@ -28,7 +28,7 @@ template <typename Viewed, int HEAD_SIZE, bool BACKWARD, bool WITH_DROPOUT> stru
 };
 
 /* Streams the keys and values that the queries from `own` attend to, and calls use(scores, stage, first) with their
- * scores. */
+   scores. */
 template <typename G, typename Use> INLINE void each_key_tile(const typename G::Head &head, int own, Use use) {
     using Scores = typename G::Scores;
     auto &shared = shared_as<typename G::Shared>();

@@ -1,5 +1,5 @@
 /* Tiles of 16-bit reals in shared memory, and their products on tensor cores. Each warp of a block owns a strip of
- * rows. */
+   rows. */
 #pragma once
 
 #include "kernels/cuda/attention.cuh"

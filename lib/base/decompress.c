@@ -8,6 +8,7 @@
 #include <lzma.h>
 #include <zlib.h>
 #include <zstd.h>
+#include <zstd_errors.h>
 
 enum { MAGIC_BYTES = 16, MOST_AT_ONCE = 1 << 30, ZSTD_LONGEST_WINDOW = 31 };
 
@@ -24,7 +25,7 @@ typedef struct {
     size_t in_size, out_size;
 } Flow;
 
-typedef enum { GOING, MEMBER_ENDED, BROKEN } Outcome;
+typedef enum { GOING, MEMBER_ENDED, BROKEN, NO_MEMORY } Outcome;
 
 static bool gzip_begins(Span bytes) { return span_has(bytes, 0, "\x1f\x8b"); }
 static bool gzip_start(State *state) { return inflateInit2(&state->gzip, MAX_WBITS + 16) == Z_OK; }
@@ -54,6 +55,7 @@ static Outcome zstd_step(State *state, Flow *flow) {
     ZSTD_outBuffer out = {flow->out, flow->out_size, 0};
     const size_t status = ZSTD_decompressStream(state->zstd, &out, &in);
     flow->in_size -= in.pos, flow->out_size -= out.pos;
+    if (ZSTD_getErrorCode(status) == ZSTD_error_memory_allocation) return NO_MEMORY;
     return ZSTD_isError(status) ? BROKEN : status ? GOING : MEMBER_ENDED;
 }
 
@@ -66,6 +68,7 @@ static Outcome xz_step(State *state, Flow *flow) {
     xz->next_out = (uint8_t *)flow->out, xz->avail_out = flow->out_size;
     const lzma_ret status = lzma_code(xz, flow->in_size ? LZMA_RUN : LZMA_FINISH);
     flow->in_size = xz->avail_in, flow->out_size = xz->avail_out;
+    if (status == LZMA_MEM_ERROR) return NO_MEMORY;
     return status == LZMA_STREAM_END ? MEMBER_ENDED : status == LZMA_OK || status == LZMA_BUF_ERROR ? GOING : BROKEN;
 }
 
@@ -133,6 +136,8 @@ static int64_t pull_decoded(Source *source, void *data, size_t size, Error *err)
         source_skip(source->inner, in.size - flow.in_size);
         decoder->offset += (int64_t)(in.size - flow.in_size);
         if (outcome == BROKEN) return damaged(decoder, "is corrupt before", err);
+        if (outcome == NO_MEMORY)
+            return fail(err, "out of memory for the %s window that %s asks for", decoder->codec->name, source->name.text), -1;
         if (outcome == MEMBER_ENDED) end_member(source);
         if (flow.out_size < size) return (int64_t)(size - flow.out_size);
         if (!in.size && outcome == GOING) return damaged(decoder, "is cut short at", err);

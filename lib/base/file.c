@@ -34,6 +34,18 @@ Path path_beside_program(const char *relative) {
     return realpath(path.text, resolved.text) ? resolved : path;
 }
 
+Path path_for_shell(const char *text) {
+    static const char PLAIN[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-";
+    if (*text && !text[strspn(text, PLAIN)]) return path_of("%s", text);
+    Path word = {"'"};
+    for (; *text; text++) word = *text == '\'' ? path_of("%s'\\''", word.text) : path_of("%s%c", word.text, *text);
+    return path_of("%s'", word.text);
+}
+
+Path path_of_script(const char *name) {
+    return path_for_shell(path_beside_program(path_join("../share/lmpipe/pipelines", name).text).text);
+}
+
 bool path_exists(const char *path) { return access(path, F_OK) == 0; }
 
 bool path_is_pipe(const char *path) {
@@ -105,6 +117,12 @@ bool file_write(File *file, const void *data, size_t size, Error *err) {
         if (put < 0 && errno != EINTR) return fail_system(err, "cannot write %s", file->name.text);
     }
     return true;
+}
+
+bool file_drain(File *file, Buffer *unwritten, Error *err) {
+    const size_t size = unwritten->size;
+    unwritten->size = 0;
+    return file_write(file, unwritten->data, size, err);
 }
 
 bool file_seek(File *file, int64_t offset, Error *err) {

@@ -18,6 +18,12 @@ Path path_join(const char *folder, const char *name);
 /* `relative` as seen from the folder of the running program. */
 Path path_beside_program(const char *relative);
 
+/* Text as one word of a command that may be pasted into a shell. */
+Path path_for_shell(const char *text);
+
+/* The same for a script of pipelines/, wherever this build or installation has it. */
+Path path_of_script(const char *name);
+
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 
@@ -53,6 +59,10 @@ int64_t file_read(File *file, void *data, size_t size, Error *err);
 /* Reads exactly `size` bytes; a file that is too short is ERROR_DAMAGE. Threads may do so at once. */
 bool file_read_at(File *file, void *data, size_t size, int64_t offset, Error *err);
 bool file_write(File *file, const void *data, size_t size, Error *err);
+
+/* Writes a buffer's bytes, and empties it. */
+bool file_drain(File *file, Buffer *unwritten, Error *err);
+
 bool file_seek(File *file, int64_t offset, Error *err);
 bool file_truncate(File *file, int64_t size, Error *err);
 bool file_sync(File *file, Error *err);

@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include "base/file.h"
 #include "base/label.h"
 #include "base/lines.h"
 
@@ -35,7 +36,7 @@ static bool unescape_lookalikes(Span *json, Buffer *mended, Error *err) {
     }
     if (!mended->size) return true;
     const bool ok = buffer_append(mended, copied, (size_t)(end - copied), err);
-    *json = (Span){mended->data, mended->size};
+    *json = span_in(mended);
     return ok;
 }
 
@@ -74,6 +75,15 @@ Json *json_load(const char *path, Error *err) {
     }
     buffer_free(&text);
     return value;
+}
+
+bool json_save(const char *path, Json *value, Error *err) {
+    const int style = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
+    Buffer text = {0};
+    const bool ok = buffer_printf(&text, err, "%s\n", json_object_to_json_string_ext(value, style)) &&
+                    file_save(path, text.data, text.size, err);
+    buffer_free(&text);
+    return ok;
 }
 
 const char *json_line(Json *value) {
@@ -118,6 +128,8 @@ void json_put(Json *object, const char *key, Json *value) { json_object_object_a
 void json_put_text(Json *object, const char *key, const char *text) {
     json_put(object, key, json_object_new_string(text));
 }
+
+void json_put_flag(Json *object, const char *key, bool value) { json_put(object, key, json_object_new_boolean(value)); }
 
 void json_put_int(Json *object, const char *key, int64_t value) { json_put(object, key, json_object_new_int64(value)); }
 

@@ -12,6 +12,9 @@ typedef struct json_object Json;
 Json *json_parse(const char *text, size_t size, Error *err);
 Json *json_load(const char *path, Error *err);
 
+/* Indented, and whole or not at all. */
+bool json_save(const char *path, Json *value, Error *err);
+
 /* One line without a newline. It lives until the value is changed, printed again or released. */
 const char *json_line(Json *value);
 void json_free(Json *value);
@@ -30,6 +33,7 @@ Json *json_new_real(double value); /* null unless finite: JSON has no NaN */
 /* `object` takes over `value`. */
 void json_put(Json *object, const char *key, Json *value);
 void json_put_text(Json *object, const char *key, const char *text);
+void json_put_flag(Json *object, const char *key, bool value);
 void json_put_int(Json *object, const char *key, int64_t value);
 void json_put_real(Json *object, const char *key, double value);
 void json_put_hex(Json *object, const char *key, uint64_t value);

@@ -58,7 +58,7 @@ bool settings_from_arguments(Settings *settings, const Option *table, int *argc,
                 return fail_usage(err, "%s needs a value: %s", argv[i], option->value);
             }
             if (!value) value = option->value ? argv[++i] : "true";
-            if (!add(settings, option, (Span){value, strlen(value)}, 0, err)) return false;
+            if (!add(settings, option, span_of(value), 0, err)) return false;
         }
     }
     *argc = kept;

@@ -1,5 +1,5 @@
 /* Bytes that come from a file, or through a decoder from another Source, and that can be looked at before they are
- * read. */
+   read. */
 #pragma once
 
 #include "base/file.h"

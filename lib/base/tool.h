@@ -3,7 +3,7 @@
 
 #include "base/settings.h"
 
-#define LMPIPE_VERSION "0.1.0"
+#define LMPIPE_VERSION "0.2.0"
 
 enum { EXIT_USAGE = 2, EXIT_PAUSED = 75 };
 

@@ -76,7 +76,7 @@ Json *diff_models(ModelFile *first, ModelFile *second, Error *err) {
     Json *report = json_object_new_object();
     json_put_text(report, "path", first->path.text);
     json_put_text(report, "other", second->path.text);
-    json_put(report, "same_weights", json_object_new_boolean(!json_object_array_length(tensors)));
+    json_put_flag(report, "same_weights", !json_object_array_length(tensors));
     json_put_real(report, "max_difference", largest);
     json_put(report, "config", differing_keys(first, second));
     json_put(report, "tensors", tensors);

@@ -1,5 +1,6 @@
 #include "ckpt/hugging_face.h"
 
+#include "base/arith.h"
 #include "base/progress.h"
 #include "ckpt/hf_layout.h"
 #include "text/bpe.h"
@@ -64,12 +65,6 @@ static bool save_weights(Export *export, const char *folder, Error *err) {
     return ok;
 }
 
-static bool save_json(const char *folder, const char *name, Json *json, Error *err) {
-    const char *text = json_object_to_json_string_ext(json, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED |
-                                                                JSON_C_TO_STRING_NOSLASHESCAPE);
-    return file_save(path_join(folder, name).text, text, strlen(text), err);
-}
-
 /* A token that two merges make keeps its first id, which is the one that tokenizing gives. */
 static bool save_tokenizer(const ModelFile *file, const char *folder, Error *err) {
     Json *ids = json_object_new_object(), *settings = json_object_new_object();
@@ -88,7 +83,7 @@ static bool save_tokenizer(const ModelFile *file, const char *folder, Error *err
     text.size = 0;
     ok = ok && buffer_printf(&text, err, "#version: 0.2\n%s", vocab_merges(&file->vocab)) &&
          file_save(path_join(folder, "merges.txt").text, text.data, text.size, err) &&
-         save_json(folder, "vocab.json", ids, err) && save_json(folder, "tokenizer_config.json", settings, err);
+         json_save(path_join(folder, "vocab.json").text, ids, err) && json_save(path_join(folder, "tokenizer_config.json").text, settings, err);
     json_free(ids), json_free(settings);
     buffer_free(&text);
     bpe_free(bpe);
@@ -96,7 +91,7 @@ static bool save_tokenizer(const ModelFile *file, const char *folder, Error *err
 }
 
 /* What another model left in the folder would be read with this one. */
-static bool remove_older(const char *folder) {
+static void remove_older(const char *folder) {
     static const char *const names[] = {"config.json",
                                         "generation_config.json",
                                         "merges.txt",
@@ -106,8 +101,7 @@ static bool remove_older(const char *folder) {
                                         "special_tokens_map.json",
                                         "added_tokens.json",
                                         "model.safetensors.index.json"};
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++) unlink(path_join(folder, names[i]).text);
-    return true;
+    for (int i = 0; i < COUNT_OF(names); i++) unlink(path_join(folder, names[i]).text);
 }
 
 bool hugging_face_export(ModelFile *file, const char *folder, Dtype dtype, Error *err) {
@@ -119,8 +113,10 @@ bool hugging_face_export(ModelFile *file, const char *folder, Dtype dtype, Error
     json_put_int(config, "eos_token_id", file->vocab.end_of_text);
     json_put_text(config, "torch_dtype", dtype == DTYPE_BF16 ? "bfloat16" : "float32");
     if (bare) json_put_text(config, HF_TOKENIZER_KEY, "none");
-    ok = ok && folder_create(folder, err) && save_weights(&export, folder, err) && remove_older(folder) &&
-         (bare || save_tokenizer(file, folder, err)) && save_json(folder, "config.json", config, err);
+    ok = ok && folder_create(folder, err) && save_weights(&export, folder, err);
+    if (ok) remove_older(folder);
+    ok = ok &&
+         (bare || save_tokenizer(file, folder, err)) && json_save(path_join(folder, "config.json").text, config, err);
     if (ok && bare) note("the model takes bare ids, so the folder has no tokenizer");
     if (!ok && is_new) rmdir(folder);
     json_free(config);

@@ -115,19 +115,17 @@ bool hf_read_config(const Json *json, HfFamily *family, ModelConfig *config, Err
     return (*family == HF_GPT2 || read_llama(json, config, err)) && model_config_check(config, err);
 }
 
-static void put_flag(Json *json, const char *key, bool value) { json_put(json, key, json_object_new_boolean(value)); }
-
 static void write_gpt2(const ModelConfig *config, Json *json) {
     json_put_text(json, "activation_function", config->activation == MLP_GELU ? "gelu" : "gelu_new");
-    put_flag(json, "scale_attn_by_inverse_layer_idx", config->scale_by_layer);
+    json_put_flag(json, "scale_attn_by_inverse_layer_idx", config->scale_by_layer);
 }
 
 static void write_llama(const ModelConfig *config, Json *json) {
     json_put_int(json, "num_key_value_heads", config->heads);
     json_put_text(json, "hidden_act", "silu");
     json_put(json, "rope_theta", json_object_new_double(ROPE_BASE));
-    put_flag(json, "attention_bias", !config->no_bias);
-    put_flag(json, "mlp_bias", !config->no_bias);
+    json_put_flag(json, "attention_bias", !config->no_bias);
+    json_put_flag(json, "mlp_bias", !config->no_bias);
 }
 
 bool hf_write_config(const ModelConfig *config, HfFamily *family, Json *json, Error *err) {
@@ -151,7 +149,7 @@ bool hf_write_config(const ModelConfig *config, HfFamily *family, Json *json, Er
     json_put_text(json, "model_type", FAMILIES[*family].type);
     for (int i = 0; i < SIZES; i++) json_put_int(json, FAMILIES[*family].sizes[i], *size_of(&nearest, i));
     json_put_real(json, FAMILIES[*family].epsilon, config->norm_epsilon);
-    put_flag(json, "tie_word_embeddings", !config->untied_head);
+    json_put_flag(json, "tie_word_embeddings", !config->untied_head);
     (*family == HF_GPT2 ? write_gpt2 : write_llama)(config, json);
     return true;
 }

@@ -21,6 +21,5 @@ typedef struct {
 /* False once `part` is past the last. A model that was saved without its head has names without a `prefixed` start. */
 bool hf_tensor(HfFamily family, const Param *param, int part, bool prefixed, HfTensor *tensor);
 
-/* `from` is (rows, columns). */
-/* The rows of `to` lie `stride` apart. */
+/* `from` is (rows, columns). The rows of `to` lie `stride` apart. */
 void hf_transpose(float *to, int64_t stride, const float *from, int64_t rows, int64_t columns);

@@ -16,7 +16,7 @@ static bool numbers_alike(const Vocab *vocab, const Json *ids, bool *same, Error
     int32_t agreeing = 0;
     json_object_iter entry;
     json_object_object_foreachC(ids, entry) {
-        agreeing += bpe_find_spelled(bpe, (Span){entry.key, strlen(entry.key)}) == json_object_get_int(entry.val);
+        agreeing += bpe_find_spelled(bpe, span_of(entry.key)) == json_object_get_int(entry.val);
     }
     *same = agreeing >= vocab->size - 1; /* end-of-text may be listed elsewhere */
     bpe_free(bpe);
@@ -96,11 +96,9 @@ bool hugging_face_explain_pickle(const char *folder, Error *err) {
     if (!path_exists(path_join(folder, "pytorch_model.bin").text) &&
         !path_exists(path_join(folder, "pytorch_model.bin.index.json").text))
         return false;
-    fail_more(err, ". Its weights are pickled, which only Python reads. Convert them with:\n    python -c 'import sys, "
-                   "transformers as t; "
-                   "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])' '");
-    for (; *folder; folder++) *folder == '\'' ? fail_more(err, "'\\''") : fail_more(err, "%c", *folder);
-    return fail_more(err, "'");
+    return fail_more(err, ". Its weights are pickled, which only Python reads. Convert them with:\n"
+        "    python -c 'import sys, transformers as t; "
+        "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])' %s", path_for_shell(folder).text);
 }
 
 /* The names of the files of tensors, as the keys of a new object. */

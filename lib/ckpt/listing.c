@@ -52,7 +52,7 @@ static void print_checkpoint(const char *folder, int64_t step, const Metrics *me
     if (has_loss) json_put_real(line, "loss", metrics->loss);
     if (validated)
         json_put_real(line, "val_loss", metrics->val_loss), json_put_int(line, "val_step", metrics->val_step);
-    json_put(line, "sound", json_object_new_boolean(sound));
+    json_put_flag(line, "sound", sound);
     if (!sound) json_put_text(line, "problem", problem.message);
     json_print(line);
 }

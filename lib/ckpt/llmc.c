@@ -17,7 +17,7 @@ static ModelConfig config_of(const Header *header) {
 }
 
 /* The kinds lie in our order, each with all its layers. Returns the count of values before this one, or with NULL, of
- * all. */
+   all. */
 static int64_t values_before(const ModelFile *file, const Param *wanted) {
     int64_t count =
         (file->padded_vocab - file->config.vocab) * file->config.width * (!wanted || wanted->kind != TOKEN_TABLE);

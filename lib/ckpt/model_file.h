@@ -1,9 +1,11 @@
-/* A MODEL as the tools take it: a checkpoint, a run folder, a Hugging Face folder or an llm.c file. */
+/* A MODEL as the tools take it. */
 #pragma once
 
 #include "ckpt/safetensors.h"
 #include "model/model.h"
 #include "text/vocab.h"
+
+#define MODEL_KINDS "a checkpoint, a run folder, a Hugging Face folder or an llm.c file"
 
 typedef struct ModelFile ModelFile;
 

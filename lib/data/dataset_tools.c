@@ -43,7 +43,7 @@ static void print_json(const Dataset *data, Totals totals) {
                      dataset_rows(data, i / 2, ROW_ICL - i % 2));
     json_put_text(json, "tokenizer", vocab_label(dataset_vocab(data)).text);
     json_put_int(json, "vocab_size", dataset_vocab(data)->size);
-    json_put(json, "checksums", json_object_new_boolean(!totals.foreign));
+    json_put_flag(json, "checksums", !totals.foreign);
     json_put_hex(json, "digest", data->digest);
     json_print(json);
 }

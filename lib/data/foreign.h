@@ -1,5 +1,5 @@
 /* Folders of other trainers' shards: llm.c's .bin files and build-nanogpt's .npy, of GPT-2's ids. They have no
- * checksums. */
+   checksums. */
 #pragma once
 
 #include "data/shards.h"

@@ -70,11 +70,7 @@ Json *manifest_to_json(const Manifest *manifest) {
 
 bool manifest_save(const Manifest *manifest, const char *folder, Error *err) {
     Json *json = manifest_to_json(manifest);
-    Buffer text = {0};
-    int style = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
-    bool ok = buffer_printf(&text, err, "%s\n", json_object_to_json_string_ext(json, style)) &&
-              file_save(path_join(folder, MANIFEST_NAME).text, text.data, text.size, err);
-    buffer_free(&text);
+    const bool ok = json_save(path_join(folder, MANIFEST_NAME).text, json, err);
     json_free(json);
     return ok;
 }

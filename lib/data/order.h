@@ -25,5 +25,5 @@ RowKind order_kind(const RowOrder *order, int64_t row);
 bool order_sets_epoch(const RowOrder *order, int source);
 
 /* Sets `source` to the one that the window lies in. Of a document that is longer than a row, each pass takes a random
- * window, or without shuffling its start. */
+   window, or without shuffling its start. */
 bool order_window(const RowOrder *order, int64_t step, int64_t row, int *source, Window *window, Error *err);

@@ -32,7 +32,7 @@ static bool print_json(Printer *printer, const Record *record, Error *err) {
         Span token = bpe_bytes(printer->bpe, ids_data(document)[i]);
         ok = buffer_append(&bytes, token.start, token.size, err);
     }
-    ok = ok && utf8_append_mended(&text, (Span){bytes.data, bytes.size}, err) &&
+    ok = ok && utf8_append_mended(&text, span_in(&bytes), err) &&
          (text.size <= INT_MAX / 8 ||
           fail(err, "a document of %s is too long for --json", label_bytes((double)text.size).text));
     if (ok) {

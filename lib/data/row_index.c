@@ -28,12 +28,6 @@ Path row_index_path(const char *folder, Split split, RowKind kind) {
     return path_join(folder, path_of("%s_%s.idx", SPLIT_NAMES[split], ROW_KIND_NAMES[kind]).text);
 }
 
-static bool flush(RowIndexWriter *writer, Error *err) {
-    const size_t size = writer->unwritten.size;
-    writer->unwritten.size = 0;
-    return file_write(&writer->file, writer->unwritten.data, size, err);
-}
-
 bool row_index_add(RowIndexWriter *writer, const char *path, RowList *list, Window window, Error *err) {
     if (!list->count && !(file_open(&writer->file, path, O_WRONLY | O_CREAT | O_TRUNC, err) &&
                           file_seek(&writer->file, entry_offset(0), err)))
@@ -42,12 +36,12 @@ bool row_index_add(RowIndexWriter *writer, const char *path, RowList *list, Wind
     entry.sum = sum_of(&entry, list->count++);
     list->digest = checksum(&entry.sum, sizeof entry.sum, list->digest);
     return buffer_append(&writer->unwritten, &entry, sizeof entry, err) &&
-           (writer->unwritten.size < FLUSH_BYTES || flush(writer, err));
+           (writer->unwritten.size < FLUSH_BYTES || file_drain(&writer->file, &writer->unwritten, err));
 }
 
 bool row_index_seal(RowIndexWriter *writer, const RowList *list, Error *err) {
     const Header header = header_of(list);
-    return !list->count || (flush(writer, err) && file_seek(&writer->file, 0, err) &&
+    return !list->count || (file_drain(&writer->file, &writer->unwritten, err) && file_seek(&writer->file, 0, err) &&
                             file_write(&writer->file, &header, sizeof header, err) && file_sync(&writer->file, err));
 }
 

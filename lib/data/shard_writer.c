@@ -61,12 +61,6 @@ ShardWriter *shard_writer_open(const char *folder, const Vocab *vocab, int64_t r
     return writer;
 }
 
-static bool flush(OpenSplit *open, Error *err) {
-    size_t size = open->unwritten.size;
-    open->unwritten.size = 0;
-    return file_write(&open->file, open->unwritten.data, size, err);
-}
-
 /* Seals the file after the split's last shard at `tokens` tokens, and lists it. */
 static bool seal_next(ShardWriter *writer, Split split, int64_t tokens, Error *err) {
     Manifest *manifest = &writer->shards.manifest;
@@ -78,7 +72,7 @@ static bool seal_next(ShardWriter *writer, Split split, int64_t tokens, Error *e
 
 static bool finish_shard(ShardWriter *writer, Split split, Error *err) {
     OpenSplit *open = &writer->open[split];
-    bool ok = !open->tokens || (flush(open, err) && seal_next(writer, split, open->tokens, err));
+    bool ok = !open->tokens || (file_drain(&open->file, &open->unwritten, err) && seal_next(writer, split, open->tokens, err));
     file_close(&open->file);
     open->tokens = 0;
     return ok;
@@ -100,7 +94,7 @@ static bool append(ShardWriter *writer, Split split, const int32_t *ids, int64_t
         ids_pack(open->unwritten.data + open->unwritten.size, ids, taken, &manifest->vocab);
         open->unwritten.size += size;
         open->tokens += taken;
-        if (open->unwritten.size >= FLUSH_BYTES && !flush(open, err)) return false;
+        if (open->unwritten.size >= FLUSH_BYTES && !file_drain(&open->file, &open->unwritten, err)) return false;
         if (open->tokens == writer->layout.shard_tokens && !finish_shard(writer, split, err)) return false;
     }
     return true;

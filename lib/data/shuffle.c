@@ -74,10 +74,8 @@ static size_t packed_size(const Shuffler *shuffler, Head head) {
 }
 
 static bool flush(const Shuffler *shuffler, Pile *pile, Error *err) {
-    const size_t size = pile->unwritten.size;
-    pile->unwritten.size = 0;
     return (pile->file.fd >= 0 || file_open_temporary(&pile->file, shuffler->folder, err)) &&
-           file_write(&pile->file, pile->unwritten.data, size, err);
+           file_drain(&pile->file, &pile->unwritten, err);
 }
 
 /* The record's ids are in shuffler->packed. */

@@ -20,7 +20,7 @@ typedef struct {
 typedef struct StreamWriter StreamWriter;
 
 /* `out` and `vocab` must outlive the writer. A terminal is refused. A stream holds packed rows of at most `row_length`
- * ids, or if that is 0, documents. */
+   ids, or if that is 0, documents. */
 StreamWriter *stream_writer_open(File *out, const Vocab *vocab, int64_t row_length, Error *err);
 bool stream_writer_put(StreamWriter *writer, const Record *record, Error *err);
 
@@ -31,7 +31,7 @@ void stream_writer_close(StreamWriter *writer);
 typedef struct StreamReader StreamReader;
 
 /* Reads the files, at least one, in turn. Each may be compressed, and holds one stream or several, and all have one
- * tokenizer and one row length. */
+   tokenizer and one row length. */
 StreamReader *stream_reader_open(char *const *paths, int count, Error *err);
 const Vocab *stream_reader_vocab(const StreamReader *reader);
 int64_t stream_reader_row_length(const StreamReader *reader);

@@ -1,5 +1,6 @@
 #include "dist/spawn.h"
 
+#include "base/arith.h"
 #include "base/memory.h"
 #include "base/progress.h"
 #include "base/tool.h"
@@ -87,7 +88,7 @@ bool spawn_ranks(int count, double timeout, Launch *launch, atomic_long **step, 
     *step = shared;
     sigset_t signals, before;
     sigemptyset(&signals);
-    for (size_t i = 0; i < sizeof caught / sizeof *caught; i++) sigaddset(&signals, caught[i]);
+    for (int i = 0; i < COUNT_OF(caught); i++) sigaddset(&signals, caught[i]);
     signal(SIGCHLD, SIG_DFL); /* where it is ignored, children leave no status */
     sigprocmask(SIG_BLOCK, &signals, &before);
     fflush(NULL);

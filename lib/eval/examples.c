@@ -15,7 +15,7 @@ static Span label_value(const Task *task, int64_t label) {
 
 Span examples_label_text(const Task *task, int64_t label) {
     const char *text = strchr(task->labels.items[label], ':') + 1;
-    return span_trim((Span){text, strlen(text)});
+    return span_trim(span_of(text));
 }
 
 static bool find_label(const Task *task, const Json *record, const char *key, int64_t *label, Error *err) {
@@ -39,7 +39,7 @@ static bool add_example(void *context, const Json *record, int64_t line, bool *e
         return false;
     tidy_collapse(&reading->text);
     if (!reading->text.size) return fail(err, "the item has no text");
-    if (!tokenizer_encode(reading->tokenizer, (Span){reading->text.data, reading->text.size}, &examples->ids, err))
+    if (!tokenizer_encode(reading->tokenizer, span_in(&reading->text), &examples->ids, err))
         return false;
     example.count = ids_count(&examples->ids) - example.first;
     if (example.count <= MAX_EXAMPLE_TOKENS)

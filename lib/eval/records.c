@@ -27,7 +27,7 @@ static bool convert(Buffer *text, const char *encoding, Error *err) {
 
 bool records_load_text(const char *path, const char *encoding, Buffer *text, Error *err) {
     if (!text_load(path, MAX_BYTES, text, err)) return false;
-    const size_t valid = utf8_valid_prefix((Span){text->data, text->size});
+    const size_t valid = utf8_valid_prefix(span_in(text));
     if (valid == text->size) return true;
     if (encoding) return convert(text, encoding, err) || fail_at(err, "%s: ", path);
     Lines lines = lines_of(text->data, valid + 1);
@@ -41,7 +41,7 @@ Span record_text(Json *value) {
         return (Span){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
     if (!value || json_object_is_type(value, json_type_array) || json_object_is_type(value, json_type_object))
         return (Span){0};
-    return (Span){json_line(value), strlen(json_line(value))};
+    return span_of(json_line(value));
 }
 
 static Json *labelled_line(Span line) {
@@ -64,7 +64,7 @@ static bool split_fields(Lines *lines, Span line, char separator, Json *fields, 
                  buffer_append(&field, "\n", 1, err);
             at = SIZE_MAX;
         } else if (at == line.size || (!quoted && line.start[at] == separator)) {
-            json_object_array_add(fields, json_new_span((Span){field.data, field.size}));
+            json_object_array_add(fields, json_new_span(span_in(&field)));
             field.size = 0, fresh = true;
         } else if (line.start[at] == '"' && separator == ',' && (fresh || (quoted && !span_has(line, at, "\"\"")))) {
             quoted = fresh, fresh = false;

@@ -45,7 +45,7 @@ static Json *choices_of(const Json *record, const char *fields) {
     Path names = path_of("%s", fields);
     for (char *rest = names.text; rest;) {
         const char *name = strsep(&rest, ",");
-        const Span trimmed = span_trim((Span){name, strlen(name)});
+        const Span trimmed = span_trim(span_of(name));
         json_object_array_add(list, json_object_get(json_object_object_get(
                                         record, path_of("%.*s", (int)trimmed.size, trimmed.start).text)));
     }
@@ -137,7 +137,7 @@ static void judge_last_words(Job *job, int64_t count, const RowScore *scores) {
         Json *line = job_item_line(job, score - scores);
         if (!line) continue;
         json_put_real(line, "loss", score->loss);
-        json_put(line, "right", json_object_new_boolean(score->hits == score->targets));
+        json_put_flag(line, "right", score->hits == score->targets);
         json_print(line);
     }
     const double mean = loss / (double)count;

@@ -89,7 +89,7 @@ static bool read_text(Reading *reading, Error *err) {
         return fail_usage(err, "--stride must be at most the model's context, %lld", (long long)context);
     Buffer file = {0};
     const bool ok = records_load_text(job->path.text, job->task->encoding, &file, err) &&
-                    (tidy_without_end_space(span_without_bom((Span){file.data, file.size})).size
+                    (tidy_without_end_space(span_without_bom(span_in(&file))).size
                          ? (harness ? read_articles : read_rows)(reading, lines_of(file.data, file.size), err)
                          : true);
     buffer_free(&file);

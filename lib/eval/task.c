@@ -121,10 +121,8 @@ bool task_find_file(const Task *task, const char *name, const char *given, Path 
                              : path_join(dirname(folder.text), name);
     if (given && !path_exists(path->text)) *path = path_join(given, basename(own.text));
     if (given || !task->built_in || path_exists(path->text)) return true;
-    Path script = path_beside_program("../../pipelines/fetch.sh");
-    const char *quote = strchr(script.text, ' ') ? "'" : "";
-    return fail(err, "the data for %s is not at %s. Name its file, or fetch it with:\n    %s%s%s %s", task->name,
-                path->text, quote, path_exists(script.text) ? script.text : "pipelines/fetch.sh", quote, task->name);
+    return fail(err, "the data for %s is not at %s. Name its file, or fetch it with:\n    %s %s", task->name,
+                path->text, path_of_script("fetch.sh").text, task->name);
 }
 
 int task_fill(const Task *task, const Json *record, Buffer *text, Error *err) {

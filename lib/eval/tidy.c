@@ -63,7 +63,7 @@ static void replace(Buffer *text, const char *old, const char *new) {
     for (const char *found; rest.size && (found = memmem(rest.start, rest.size, old, strlen(old)));
          rest = rest_of(rest, found + strlen(old))) {
         put(text, up_to(rest, found));
-        put(text, (Span){new, strlen(new)});
+        put(text, span_of(new));
     }
     put(text, rest);
 }

@@ -44,7 +44,7 @@ bool paragraphs_print(const Paragraphs *paragraphs, Error *err) {
             break;
         Json *line = json_object_new_object();
         json_put_int(line, "id", id);
-        json_put(line, "validation", json_object_new_boolean(paragraph_split(paragraphs, id) == SPLIT_VAL));
+        json_put_flag(line, "validation", paragraph_split(paragraphs, id) == SPLIT_VAL);
         json_put(line, "text", json_new_span(span_in(&text)));
         json_print(line);
     }

@@ -5,10 +5,8 @@
 enum { FLUSH_BYTES = 1 << 20 };
 
 static bool flush(Spool *spool, Error *err) {
-    const size_t size = spool->unwritten.size;
-    spool->unwritten.size = 0;
     return ((spool->file.fd >= 0 || file_open_temporary(&spool->file, folder_for_temporaries(), err)) &&
-            file_write(&spool->file, spool->unwritten.data, size, err)) ||
+            file_drain(&spool->file, &spool->unwritten, err)) ||
            fail_more(err, "; TMPDIR names another folder for temporary files");
 }
 

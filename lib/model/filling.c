@@ -66,7 +66,7 @@ static void load_tensor(void *context, int64_t index, int thread) {
 }
 
 /* Floats go straight to their place. After a failure it starts again in order, so that the first fault is the one
- * named. */
+   named. */
 bool model_load(Model *model, TensorSource *source, void *context, Error *err) {
     const Device *device = model->device;
     if (!device->host_threads || device->real_size != sizeof(float)) return model_fill(model, source, context, err);

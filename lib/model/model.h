@@ -16,7 +16,7 @@ typedef struct {
     const int64_t *offsets; /* of each parameter's */
 
     /* Called once the gradients of a bucket are whole. Buckets run from `layers` down to -1: all after the blocks, each
-     * block, and all before them. */
+       block, and all before them. */
     void (*bucket_done)(void *context, int64_t bucket);
     void *context;
 } GradientPlan;

@@ -103,9 +103,9 @@ static bool build(Bpe *bpe, const Vocab *vocab, Error *err) {
     bpe->by_bytes = memory_new(bpe->mask + 1, sizeof *bpe->by_bytes, err);
     bpe->made_by = memory_new((size_t)vocab->size, sizeof *bpe->made_by, err);
     bool ok = bpe->ends && bpe->made_by && bpe->by_bytes && add_bytes(bpe, err);
-    Lines lines = lines_of(merges, strlen(merges));
+    Lines lines = {span_of(merges)}; /* a byte-order mark that is still here is a fault in the first merge */
     for (Span line; ok && lines_next(&lines, &line);) ok = add_merge(bpe, line, err);
-    return ok && add_token(bpe, (Span){END_OF_TEXT, strlen(END_OF_TEXT)}, err);
+    return ok && add_token(bpe, span_of(END_OF_TEXT), err);
 }
 
 static size_t bytes_for(size_t slots) { return sizeof(Bpe) + slots * sizeof(uint64_t); }

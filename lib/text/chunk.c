@@ -40,7 +40,7 @@ static bool normalize(Encoder *encoder, Span *text, Error *err) {
              buffer_append(normal, text->start + at + valid, at + valid < text->size, err);
         free(mapped);
     }
-    if (text->size) *text = (Span){normal->data, normal->size};
+    if (text->size) *text = span_in(normal);
     return ok;
 }
 
@@ -95,7 +95,7 @@ static bool encode_piece(Encoder *encoder, const Piece *piece, Error *err) {
     if (!span_trim(text).size) return true;
     if (piece->format == FORMAT_IDS) return parse_ids(encoder, text, err) && end_stretch(encoder, true, err);
     return record_field(text, text_field(encoder->rules), &encoder->field, err) &&
-           encode_text(encoder, (Span){encoder->field.data, encoder->field.size}, true, err);
+           encode_text(encoder, span_in(&encoder->field), true, err);
 }
 
 void chunk_encode(Chunk *chunk, Tokenizer *tokenizer, const Vocab *vocab, const TextRules *rules) {

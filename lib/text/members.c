@@ -59,7 +59,7 @@ static bool open_zip(Members *members, Error *err) {
     File *file = &members->source->file;
     if (lseek(file->fd, 0, SEEK_CUR) != members->source->pulled) {
         file = &members->copy;
-        if (!file_open_temporary(file, getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp", err)) return false;
+        if (!file_open_temporary(file, folder_for_temporaries(), err)) return false;
         for (Span next = {.size = 1}; next.size; source_skip(members->source, next.size)) {
             if (!source_peek(members->source, 1, &next, err) || !file_write(file, next.start, next.size, err))
                 return false;

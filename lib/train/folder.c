@@ -151,7 +151,7 @@ static bool save_first_batch(Run *run, Error *err) {
     bool ok = trainer_find_rows(&run->trainer, 0, err);
     for (int64_t i = 0; ok && i < run->trainer.order.rows_per_step; i++)
         ok = append_row(run, i, run->trainer.batch.ids, &bytes, err);
-    ok = ok && buffer_append(&bytes, "\n", 1, err) && utf8_append_mended(&text, (Span){bytes.data, bytes.size}, err) &&
+    ok = ok && buffer_append(&bytes, "\n", 1, err) && utf8_append_mended(&text, span_in(&bytes), err) &&
          file_save(path_join(run->options.ckpt, "first_batch.txt").text, text.data, text.size, err);
     buffer_free(&bytes);
     buffer_free(&text);

@@ -5,17 +5,19 @@ FUZZ_SECONDS ?= 600
 FUZZER := $(BUILD)/fuzz/fuzzer
 FUZZ_SOURCES := $(wildcard lib/*/*.c) $(filter-out %/no_checksums.c,$(wildcard tests/fuzz/*.c))
 
-.PHONY: fuzz run-fuzz-tests
+.PHONY: fuzz fuzz-programs run-fuzz-tests
 
 fuzz:
 	@pipelines/setup.sh build test
 	@$(MAKE) $(JOBS) $(addprefix fuzz-,$(FUZZ_TARGETS))
 
+fuzz-programs: $(FUZZER) $(BUILD)/fuzz/seeds
+
 # What a long run finds of interest is kept for the next.
-fuzz-%: $(FUZZER) $(BUILD)/fuzz/seeds
+fuzz-%: fuzz-programs
 	@FOUND="$(abspath $(BUILD))/fuzz/found" tests/fuzz/run.sh $(BUILD) $* -max_total_time=$(FUZZ_SECONDS)
 
-run-fuzz-tests: $(FUZZER) $(BUILD)/fuzz/seeds
+run-fuzz-tests: fuzz-programs
 	@set -e; for target in $(FUZZ_TARGETS); do tests/fuzz/run.sh $(BUILD) $$target -seed=1 -runs=1000; done
 
 $(BUILD)/fuzz/seeds: $(TOOLS) $(BUILD)/fuzz/no_checksums.so $(wildcard tests/fuzz/*.sh)

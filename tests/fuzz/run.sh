@@ -54,7 +54,11 @@ preload=$build/fuzz/no_checksums.so
 [[ $2 != merges && $2 != tokenizer ]] || preload= # there the checksum is the cache's hash
 found=${FOUND:-$work/found}/$2
 mkdir -p "$found"
-export UBSAN_OPTIONS=print_stacktrace=1
-LMPIPE_FUZZ=$2 TMPDIR=$work LD_PRELOAD=$preload "$build/fuzz/fuzzer" -timeout=20 -verbosity=0 -print_final_stats=1 -malloc_limit_mb=512 \
-    -artifact_prefix="$build/fuzz/$2-" "${@:3}" "$found" "$seeds/$2" 2>"$work/log" || { cat "$work/log" && false; }
+export UBSAN_OPTIONS=print_stacktrace=1 ASAN_OPTIONS=
+limit=512
+# A compressed stream may rightly ask for a window of gigabytes. That is refused here, as it would be under ulimit.
+[[ $2 != stream ]] || limit=8192 ASAN_OPTIONS=max_allocation_size_mb=512:allocator_may_return_null=1
+LMPIPE_FUZZ=$2 TMPDIR=$work LD_PRELOAD=$preload "$build/fuzz/fuzzer" -timeout=20 -verbosity=0 -print_funcs=0 \
+    -print_final_stats=1 -malloc_limit_mb=$limit -artifact_prefix="$build/fuzz/$2-" "${@:3}" "$found" "$seeds/$2" \
+    2>"$work/log" || { cat "$work/log" && false; }
 echo "$2: $(sed -n 's/^stat::number_of_executed_units: *//p' "$work/log") inputs pass"

@@ -4,6 +4,8 @@
 #include "eval/job.h"
 #include "train/resolve.h"
 
+#include <sanitizer/lsan_interface.h>
+
 static void require_round_trip(Tokenizer *tokenizer, Span text, Error *err) {
     Ids ids = {0};
     size_t at = 0;
@@ -21,7 +23,9 @@ static void require_round_trip(Tokenizer *tokenizer, Span text, Error *err) {
 void fuzz_tokenizer(Span input, Error *err) {
     static const Vocab gpt2 = VOCAB_OF_GPT2;
     static Tokenizer *tokenizer;
+    __lsan_disable(); /* it lives to the end, in pages where the leak checker does not look */
     if (!tokenizer) tokenizer = tokenizer_new(&gpt2, err);
+    __lsan_enable();
     require_round_trip(tokenizer, input, err);
     tokenizer_refresh(tokenizer);
 }

@@ -1,11 +1,15 @@
 #include "base/arith.h"
+#include "base/progress.h"
+#include "data/dataset_tools.h"
 #include "data/holdout.h"
 #include "data/order.h"
+#include "data/shard_writer.h"
 #include "data/shuffle.h"
 #include "tests/unit/scratch.h"
 #include "text/tokenizer.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 static void write_stream(const Vocab *vocab, const int32_t *ids, int64_t count) {
     Error err;
@@ -60,6 +64,59 @@ static void every_cut_and_every_flipped_bit_of_a_stream_is_refused(void **state)
         ((unsigned char *)bytes.data)[bit / 8] ^= (unsigned char)(1 << bit % 8);
     }
     buffer_free(&bytes);
+}
+
+static void write_shards(int64_t row_length) {
+    Error err;
+    File file;
+    const Vocab vocab = vocab_gpt2();
+    assert_ok(file_open(&file, "stream", O_WRONLY | O_CREAT | O_TRUNC, &err), err);
+    StreamWriter *writer = stream_writer_open(&file, &vocab, row_length, &err);
+    for (int i = 0; i < 3; i++) {
+        const RowKind kind = !row_length ? ROW_DOCUMENT : i % 2 ? ROW_LM : ROW_ICL;
+        assert_ok(stream_writer_put(writer, &(Record){(int32_t[]){5, 50000, i}, 3, true, i == 2, kind}, &err), err);
+    }
+    assert_ok(stream_writer_finish(writer, &err), err);
+    StreamReader *reader = stream_reader_open((char *[]){"stream"}, 1, &err);
+    ShardWriter *out = shard_writer_open("data", &vocab, row_length, &(ShardLayout){100, {-1, -1}, true}, &err);
+    assert_ok(shard_writer_drain(out, reader, SPLIT_TRAIN, &err) && shard_writer_commit(out, &err), err);
+    shard_writer_close(out), stream_reader_close(reader), stream_writer_close(writer), file_close(&file);
+}
+
+/* 0 if the data is refused. */
+static uint64_t verified_digest(void) {
+    Error err;
+    Dataset data;
+    const bool sound = dataset_open(&data, (const char *[]){"data"}, 1, &err) && dataset_verify(&data, &err);
+    dataset_close(&data);
+    return sound ? data.digest : 0;
+}
+
+/* The manifest also has spaces, names and totals for people, which no reader uses. */
+static bool flip_each_byte(void *unused, const char *folder, const char *name, Error *err) {
+    const Path path = path_join(folder, name);
+    const uint64_t harmless = strcmp(name, MANIFEST_NAME) == 0 ? verified_digest() : 0;
+    Buffer bytes = read_bytes(path.text);
+    File file;
+    assert_ok(file_open(&file, path.text, O_WRONLY, err), *err);
+    for (size_t at = 0; at < bytes.size; at++) {
+        assert_int_equal(pwrite(file.fd, &(char){(char)(bytes.data[at] ^ 1 << at % 8)}, 1, (off_t)at), 1);
+        const uint64_t digest = verified_digest();
+        if (digest && digest != harmless) stop_test("byte %zu of %s changed unnoticed", at, name);
+        assert_int_equal(pwrite(file.fd, bytes.data + at, 1, (off_t)at), 1);
+    }
+    file_close(&file);
+    buffer_free(&bytes);
+    return verified_digest();
+}
+
+static void a_flipped_bit_in_any_file_of_shards_is_refused(void **state) {
+    Error err = {.message = "sound shards are refused"};
+    messages_mute(true);
+    for (int64_t row_length = 0; row_length <= 4; row_length += 4) {
+        write_shards(row_length);
+        assert_ok(folder_each("data", flip_each_byte, NULL, &err), err);
+    }
 }
 
 static void an_id_outside_the_vocabulary_is_refused(void **state) {
@@ -185,6 +242,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(a_long_document_of_wide_ids_comes_back_whole),
         scratch_test(every_cut_and_every_flipped_bit_of_a_stream_is_refused),
+        scratch_test(a_flipped_bit_in_any_file_of_shards_is_refused),
         scratch_test(an_id_outside_the_vocabulary_is_refused),
         cmocka_unit_test(validation_is_a_hundredth_between_a_floor_and_a_cap),
         cmocka_unit_test(the_cut_moves_to_a_nearby_document),

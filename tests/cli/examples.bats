@@ -1,0 +1,83 @@
+#!/usr/bin/env bats
+# Every example of the README, the man pages and --help. A page's run in order, in a folder that has what they read.
+# shellcheck disable=SC2016,SC2030,SC2031 # the stand-ins have variables of their own, and exports are for one test
+load common
+
+stand_in() { printf '#!/bin/bash\n%s\n' "$2" >"$1" && chmod +x "$1"; }
+
+# Models are shrunk. What needs GPUs or a cluster is planned and not run, and what needs the network only checked.
+make_stand_ins() {
+    mkdir bin pipelines && ln -s "$ROOT"/pipelines/* pipelines && rm pipelines/fetch.sh
+    stand_in bin/train 'case $* in
+        *--gpus*) more=(--dry-run) ;;
+        *--init*) more=(--batch-tokens 2048 --stop-after 1 --val-every 0) ;;
+        *) more=(--layers 1 --heads 1 --width 4 --context 1024 --seq-len 4 --batch-tokens 8 --val-tokens 8) ;;
+        esac; exec '"$(command -v train)"' -q "$@" "${more[@]}"'
+    stand_in bin/mpirun "PATH=\${PATH#*:} exec ${MPIRUN[*]} -n 2 $PWD/bin/\"\${@:3}\""
+    stand_in bin/torchrun '[[ $3 == --no-python ]] && exec "${@:4}" --dry-run'
+    stand_in bin/sbatch '[[ -x $3 ]] && exec train "${@:4}" --dry-run'
+    stand_in bin/sudo 'exec "$@"'
+    stand_in bin/make "MAKEFLAGS='' exec $(command -v make) -n -C $ROOT MAKE=: NVCC= \"\$@\""
+    stand_in bin/man "ls $ROOT/man/\$1.?"
+    stand_in pipelines/fetch.sh 'for name; do grep -q "^$name " pipelines/sources.txt || exit; done'
+}
+
+setup_file() {
+    mkdir "$BATS_FILE_TMPDIR/given" && cd "$BATS_FILE_TMPDIR/given" || return
+    export CUDA_VISIBLE_DEVICES=
+    make_stand_ins && PATH=$PWD/bin:$PATH
+
+    sentences 900 | paste -d ' ' - - - - - - | sed G >corpus
+    head -n 4 corpus | tee notes.txt >questions.txt
+    mkdir pile && jq -Rc '{text: .}' corpus | zstd -q >pile/00.jsonl.zst
+    tokenize -q corpus | tee train.tok valid.tok >corpus.tok
+    for folder in data web books; do shard -q -o $folder corpus.tok; done
+    train --shards data --ckpt out && ckpt-convert -q out -o gpt2 && cp -R out tuned
+
+    mkdir cache
+    echo '{"query": "the cat", "choices": ["sat", "ran"], "gold": 0}' | tee cache/hellaswag_val.jsonl >cache/piqa_val.jsonl
+    echo '{"text": "the cat sat"}' >cache/lambada_test.jsonl
+}
+
+enter() {
+    cd "$BATS_TEST_TMPDIR" && rm -rf page && cp -R "$BATS_FILE_TMPDIR/given" page && cd page || return
+    export LMPIPE_DATA=$PWD/cache PATH=$BATS_FILE_TMPDIR/given/bin:$PATH
+}
+
+# Runs commands, without the files that they are to make.
+try() {
+    enter
+    grep -oP '(-o|--ckpt) \K[\w.-]+' <<<"$1" | xargs rm -rf || true
+    bash -exo pipefail -c "$1" </dev/null
+}
+
+blocks() { sed -n '/^\.Bd -literal/,/^\.Ed/{/^\./!p}; s/^\.Dl //p' "$ROOT/man/$1" | sed 's/\\e/\\/g'; }
+
+@test "the README's examples run" {
+    commands=$(sed -n 's/^    //p' "$ROOT/README.md")
+    [[ $commands == *"tokenize |"* ]] && try "$commands"
+}
+
+@test "the man pages' examples run" {
+    for page in "$ROOT"/man/*.[17] lmpipe-metrics.5; do
+        commands=$(blocks "${page##*/}")
+        [[ $commands || $page != *.1 ]]
+        try "$commands"
+    done
+}
+
+@test "each tool's --help has examples that its man page has too" {
+    for tool in "${LMPIPE_BUILD:-$ROOT/build}"/bin/*; do
+        same "$("$tool" --help | sed -n '/^Examples:/,/^$/s/^  //p' | grep -vxFf <(blocks "${tool##*/}.1"))" ""
+    done
+}
+
+@test "the example config trains, and the example task scores" {
+    enter
+    blocks lmpipe-config.5 >mine.conf
+    same "$("${LMPIPE_BUILD:-$ROOT/build}/bin/train" -q --config mine.conf --dry-run --json |
+        jq -c '[.steps, .config.width]')" "[5000,256]"
+    blocks lmpipe-task.5 >mail.conf
+    { echo subject,spam && printf '%s\n' {a,b,c,d}{" cat,0"," dog,1"}; } >mail.csv
+    same "$(evaluate -q --json --task ./mail.conf out | jq -c '[.task, .shots]')" '["mail",4]'
+}

@@ -1,0 +1,51 @@
+#!/usr/bin/env bats
+# Each folder of released/ is what tests/fuzz/samples.sh wrote with that release's tools. None is ever changed.
+load common
+
+# Runs a check in a copy of each release's folder that has FILE.
+in_each() { # FILE CHECK
+    local found=("$BATS_TEST_DIRNAME"/released/*/"$1") file
+    for file in "${found[@]}"; do
+        echo "release $(basename "${file%/*}")"
+        cp -R "${file%/*}" "$BATS_TEST_TMPDIR/copy" && cd "$BATS_TEST_TMPDIR/copy"
+        "$2"
+        cd .. && rm -r copy
+    done
+}
+
+documents() {
+    for stream in gpt2.tok own.tok <(shard -q --cat shards); do tokenize --decode --lines "$stream" | cmp - text; done
+    for stream in wide.tok <(shard -q --cat wide); do same "$(tokenize --decode --ids "$stream")" "1 70000 3"; done
+    shard -q --verify shards
+}
+
+@test "released streams and shards give back their text" { in_each shards documents; }
+
+paused_run() {
+    ckpt-inspect -q --verify run >/dev/null
+    same "$(digest run)" "$(cat digest)"
+    train -q --config run/resolved.conf --ckpt anew
+    train -q --config run/resolved.conf --ckpt run
+    near "$(curve run)" "$(curve anew)" 1e-4
+    [ -e run/step_3.bin ]
+}
+
+@test "a released run resumes from its checkpoint, and its config repeats it" { in_each run paused_run; }
+
+packed_rows() {
+    rows() { tokenize --decode --json "$1" | sort; }
+    same "$(rows <(shard -q --cat packed))" "$(rows packed.tok)"
+    rows packed.tok | jq -r 'select(.kind == "icl") | .text' | sort -u | grep . | cmp - <(sort text)
+    train -q --shards packed --ckpt out --layers 1 --heads 1 --width 4 --batch-tokens 96 --steps 1
+}
+
+@test "released packed rows hold their paragraphs, and train" { in_each packed packed_rows; }
+
+exports() {
+    same "$(digest hf) $(digest llmc.bin)" "$(cat digest) $(cat digest)"
+    near "$(ckpt-inspect --json --diff run bf16.bin | jq .max_difference)" 0 "1 / 256"
+}
+
+@test "released exports hold the run's weights" { in_each hf exports; }
+
+@test "this version has its folder" { [ -d "$BATS_TEST_DIRNAME/released/$(train --version | cut -d ' ' -f 3)" ]; }
