@@ -103,10 +103,8 @@ static bool run(const void *options, Invocation *call, Error *err) {
     if (opt->tasks.count == 1 && strcmp(opt->tasks.items[0], "list") == 0) return tasks_print(), true;
     if (opt->table && opt->json) return fail_usage(err, "give --table or --json, not both");
     TaskList *tasks = memory_new(1, sizeof *tasks, err);
-    const bool ok =
-        tasks && open_tasks(opt, tasks, err) &&
-        (call->count ? evaluate_all(opt, tasks, call, err)
-                     : fail_usage(err, "name a MODEL: " MODEL_KINDS));
+    const bool ok = tasks && open_tasks(opt, tasks, err) &&
+                    (call->count ? evaluate_all(opt, tasks, call, err) : fail_usage(err, "name a MODEL: " MODEL_KINDS));
     for (int i = 0; tasks && i < tasks->count; i++) task_close(&tasks->items[i]);
     free(tasks);
     return ok;

@@ -137,7 +137,9 @@ static int64_t pull_decoded(Source *source, void *data, size_t size, Error *err)
         decoder->offset += (int64_t)(in.size - flow.in_size);
         if (outcome == BROKEN) return damaged(decoder, "is corrupt before", err);
         if (outcome == NO_MEMORY)
-            return fail(err, "out of memory for the %s window that %s asks for", decoder->codec->name, source->name.text), -1;
+            return fail(err, "out of memory for the %s window that %s asks for", decoder->codec->name,
+                        source->name.text),
+                   -1;
         if (outcome == MEMBER_ENDED) end_member(source);
         if (flow.out_size < size) return (int64_t)(size - flow.out_size);
         if (!in.size && outcome == GOING) return damaged(decoder, "is cut short at", err);

@@ -83,7 +83,8 @@ static bool save_tokenizer(const ModelFile *file, const char *folder, Error *err
     text.size = 0;
     ok = ok && buffer_printf(&text, err, "#version: 0.2\n%s", vocab_merges(&file->vocab)) &&
          file_save(path_join(folder, "merges.txt").text, text.data, text.size, err) &&
-         json_save(path_join(folder, "vocab.json").text, ids, err) && json_save(path_join(folder, "tokenizer_config.json").text, settings, err);
+         json_save(path_join(folder, "vocab.json").text, ids, err) &&
+         json_save(path_join(folder, "tokenizer_config.json").text, settings, err);
     json_free(ids), json_free(settings);
     buffer_free(&text);
     bpe_free(bpe);
@@ -115,8 +116,8 @@ bool hugging_face_export(ModelFile *file, const char *folder, Dtype dtype, Error
     if (bare) json_put_text(config, HF_TOKENIZER_KEY, "none");
     ok = ok && folder_create(folder, err) && save_weights(&export, folder, err);
     if (ok) remove_older(folder);
-    ok = ok &&
-         (bare || save_tokenizer(file, folder, err)) && json_save(path_join(folder, "config.json").text, config, err);
+    ok = ok && (bare || save_tokenizer(file, folder, err)) &&
+         json_save(path_join(folder, "config.json").text, config, err);
     if (ok && bare) note("the model takes bare ids, so the folder has no tokenizer");
     if (!ok && is_new) rmdir(folder);
     json_free(config);

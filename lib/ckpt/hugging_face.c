@@ -96,9 +96,11 @@ bool hugging_face_explain_pickle(const char *folder, Error *err) {
     if (!path_exists(path_join(folder, "pytorch_model.bin").text) &&
         !path_exists(path_join(folder, "pytorch_model.bin.index.json").text))
         return false;
-    return fail_more(err, ". Its weights are pickled, which only Python reads. Convert them with:\n"
-        "    python -c 'import sys, transformers as t; "
-        "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])' %s", path_for_shell(folder).text);
+    return fail_more(err,
+                     ". Its weights are pickled, which only Python reads. Convert them with:\n"
+                     "    python -c 'import sys, transformers as t; "
+                     "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])' %s",
+                     path_for_shell(folder).text);
 }
 
 /* The names of the files of tensors, as the keys of a new object. */

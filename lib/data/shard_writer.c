@@ -72,7 +72,8 @@ static bool seal_next(ShardWriter *writer, Split split, int64_t tokens, Error *e
 
 static bool finish_shard(ShardWriter *writer, Split split, Error *err) {
     OpenSplit *open = &writer->open[split];
-    bool ok = !open->tokens || (file_drain(&open->file, &open->unwritten, err) && seal_next(writer, split, open->tokens, err));
+    bool ok = !open->tokens ||
+              (file_drain(&open->file, &open->unwritten, err) && seal_next(writer, split, open->tokens, err));
     file_close(&open->file);
     open->tokens = 0;
     return ok;

@@ -39,8 +39,7 @@ static bool add_example(void *context, const Json *record, int64_t line, bool *e
         return false;
     tidy_collapse(&reading->text);
     if (!reading->text.size) return fail(err, "the item has no text");
-    if (!tokenizer_encode(reading->tokenizer, span_in(&reading->text), &examples->ids, err))
-        return false;
+    if (!tokenizer_encode(reading->tokenizer, span_in(&reading->text), &examples->ids, err)) return false;
     example.count = ids_count(&examples->ids) - example.first;
     if (example.count <= MAX_EXAMPLE_TOKENS)
         return buffer_append(&examples->classes[example.label], &example, sizeof example, err);

@@ -71,8 +71,7 @@ static bool read_all(FewShot *own, Error *err) {
     for (int64_t label = 0; label < own->classes; label++) {
         const Span text = examples_label_text(job->task, label);
         const Path answer = path_of(" %.*s\n", (int)text.size, text.start);
-        if (!tokenizer_encode(job->tokenizer, span_of(answer.text), &own->answers[label], err))
-            return false;
+        if (!tokenizer_encode(job->tokenizer, span_of(answer.text), &own->answers[label], err)) return false;
     }
     return examples_read(&own->scored, job->task, job->path.text, job->tokenizer, err) &&
            read_demonstrations(own, err) && choose_items(own, err);

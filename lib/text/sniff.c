@@ -19,8 +19,8 @@ bool sniff_binary(const char *name, Span bytes, const TextRules *rules, Error *e
     const bool mds_index =
         text_ends_with(name, "index.json") && memmem(bytes.start, bytes.size, "\"column_encodings\"", 18);
     if (mds_index || text_ends_with(name, ".mds") || text_ends_with(name, ".mds.zstd")) {
-        return fail(err, "%s is part of a MosaicML MDS data set. Read it with:\n    %s FOLDER | tokenize",
- name, path_of_script("mds.py").text);
+        return fail(err, "%s is part of a MosaicML MDS data set. Read it with:\n    %s FOLDER | tokenize", name,
+                    path_of_script("mds.py").text);
     }
     if (span_has(bytes, 0, "\xff\xfe") || span_has(bytes, 0, "\xfe\xff") || span_has(bytes, 0, "\0\0\xfe\xff")) {
         const int bits = span_has(bytes, 0, "\xff\xfe\0\0") || !bytes.start[0] ? 32 : 16;
