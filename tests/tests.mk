@@ -15,8 +15,8 @@ SHELL_FILES = .ci/run $(shell find lib pipelines tests -name '*.sh' -o -name '*.
 include tests/sim/sim.mk
 include tests/fuzz/fuzz.mk
 
-.PHONY: test test-network test-programs run-tests cuda-test-programs run-cuda-tests gpu-check gpu-kit lint format \
-        check-reference bench
+.PHONY: test test-network test-programs run-tests cuda-test-programs one-card-module run-cuda-tests \
+        gpu-check gpu-kit lint format check-reference bench
 
 # All is built first. Then each test program and each bats file is a job of its own, so that they run side by side.
 test:
@@ -25,9 +25,9 @@ test:
 	@$(MAKE) $(JOBS) --output-sync run-cuda-tests run-tests run-fuzz-tests sanitized-run-tests
 	@echo "All tests pass."
 
-# Any target again, under AddressSanitizer and UndefinedBehaviorSanitizer.
+# Any target again, under AddressSanitizer and UndefinedBehaviorSanitizer. At -O2 the kernels compile eight times as slowly.
 sanitized-%:
-	@$(MAKE) $* BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)"
+	@$(MAKE) $* BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)" CFLAGS="-O1 -g1"
 
 test-network:
 	@pipelines/setup.sh build test network
@@ -55,9 +55,13 @@ run/%: test-programs
 
 ifneq ($(CUDA_INCLUDE),)
 CUDA_TESTS := $(addprefix run/,$(wildcard tests/sim/*.bats $(if $(CUDA_MISSING),,tests/gpu/*.bats)) $(SIM_TESTS))
-cuda-test-programs: cuda $(SIM_MODULE) $(SIM_TESTS)
+cuda-test-programs: $(SIM_MODULE) $(SIM_TESTS) one-card-module
 run-cuda-tests: $(CUDA_TESTS)
 $(CUDA_TESTS): cuda-test-programs
+
+# The module for every card takes five minutes to compile, so that is left to lint.
+one-card-module: $(LIBRARY)
+	@$(MAKE) cuda CUDA_ARCH=90 CUDA_MODULE=$(BUILD)/tests/cuda.so CUDA_OBJECTS=$(BUILD)/obj/one-card
 else
 run-cuda-tests:
 	@echo "SKIPPED: the simulator and every CUDA test need CUDA's headers, but $(CUDA_MISSING)" >&2
@@ -94,7 +98,8 @@ $(WIDE_MODULE): $(BUILD)/obj/tests/ops/wide_module.o $(call isa_objects,wide) $(
 # The CPU operations are analysed as the portable build sees them, and the CUDA ones as the simulator does.
 lint:
 	@pipelines/setup.sh build test lint python
-	@$(MAKE) $(JOBS) all $(if $(CUDA_INCLUDE),sim) BUILD=$(BUILD)/strict WERROR=1
+	@$(MAKE) $(JOBS) all $(if $(CUDA_INCLUDE),sim) $(if $(CUDA_MISSING),,gpu-kit) BUILD=$(BUILD)/strict WERROR=1
+	$(if $(CUDA_MISSING),,test $$(stat -c %s $(BUILD)/strict/gpu-kit.tar.gz) -lt 50000000)
 	clang-format --dry-run --Werror $(C_FILES)
 	@echo clang-tidy
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | \

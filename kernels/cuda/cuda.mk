@@ -12,6 +12,7 @@ CUDA_MISSING := $(if $(NVCC),$(if $(CUDA_INCLUDE),,$(NVCC) cannot compile a file
 
 CUDA_SOURCES := $(wildcard kernels/cuda/*.cu kernels/cuda/*.cpp)
 CUDA_MODULE := $(BUILD)/lib/lmpipe/cuda.so
+CUDA_OBJECTS := $(BUILD)/obj/cuda
 
 .PHONY: cuda
 ifneq ($(CUDA_MISSING),)
@@ -25,7 +26,7 @@ CUDA_ARCH ?= $(foreach arch,70 75 80 86 89 90 100 120,$(if $(filter compute_$(ar
 CUDA_KNOWN := $(shell $(NVCC) --list-gpu-arch)
 CUDA_CODE := $(foreach arch,$(CUDA_ARCH),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
              -gencode=arch=compute_$(lastword $(CUDA_ARCH)),code=compute_$(lastword $(CUDA_ARCH)) -Wno-deprecated-gpu-targets
-CUDA_STAMP := $(BUILD)/obj/cuda-for-$(subst $() ,-,$(strip $(CUDA_ARCH)))
+CUDA_STAMP := $(CUDA_OBJECTS)/for-$(subst $() ,-,$(strip $(CUDA_ARCH)))
 
 # Under WERROR, a kernel that spills registers or keeps anything in local memory fails the build.
 CUDA_STRICT := -Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
@@ -34,16 +35,16 @@ CUDA_FLAGS := -std=c++17 -O2 -I. -Ilib $(CUDA_CODE) $(if $(WERROR),$(CUDA_STRICT
 
 $(CUDA_STAMP):
 	@mkdir -p $(@D)
-	@rm -f $(@D)/cuda-for-*
+	@rm -f $(@D)/for-*
 	@echo "building the CUDA module for $(addprefix sm_,$(CUDA_ARCH))"
 	@touch $@
 
-$(BUILD)/obj/cuda/%.o: kernels/cuda/% kernels/cuda/cuda.mk $(CUDA_STAMP)
+$(CUDA_OBJECTS)/%.o: kernels/cuda/% kernels/cuda/cuda.mk $(CUDA_STAMP)
 	@mkdir -p $(@D)
 	@$(NVCC) $(CUDA_FLAGS) -MMD -MP -c -o $@ $<
 
 # The runtime is linked in. cuBLASLt and NCCL are looked for at run time: on LD_LIBRARY_PATH, in this toolkit, then in the system.
-$(CUDA_MODULE): $(patsubst kernels/cuda/%,$(BUILD)/obj/cuda/%.o,$(CUDA_SOURCES)) $(LIBRARY)
+$(CUDA_MODULE): $(patsubst kernels/cuda/%,$(CUDA_OBJECTS)/%.o,$(CUDA_SOURCES)) $(LIBRARY)
 	@mkdir -p $(@D)
 	@echo "link $@"
 	@$(NVCC) -shared $(CUDA_CODE) -o $@ -Xlinker=--as-needed $^ $(filter -l%,$(LIBS)) \

@@ -4,7 +4,7 @@ load common
 
 # AddressSanitizer needs all of the address space, and has a limit of its own.
 capped() {
-    if ldd "$(command -v train)" | grep -q asan; then
+    if [[ $(ldd "$(command -v train)") == *asan* ]]; then
         ASAN_OPTIONS=${ASAN_OPTIONS:-}:max_allocation_size_mb=300:allocator_may_return_null=1 timeout 20 "$@"
     else
         (ulimit -v 300000 && timeout 20 "$@")
@@ -52,7 +52,7 @@ on_terminal() { script -qec "$1" /dev/null </dev/null | sed 's/\x1b\[K//g' || tr
     same "$(tokenize --decode stream)" "$name"
     samples && mkdir "$name" && cp run/metrics.jsonl "$name"
     # shellcheck disable=SC2016 # for the inner shell
-    for command in 'tokenize --decode stream' 'sample -q --tokens 1 --prompt "$name" run' 'tokenize "$name.txt"'; do
+    for command in 'tokenize --decode stream' 'sample -q --tokens 1 --prompt "$name" run' 'tokenize --count "$name.txt"'; do
         [[ $(on_terminal "$command") == *'a\u001b]0;x\u0007\u009b'* ]]
     done
     for command in "plot.sh \"\$name\"" "plot.sh \"\$name.x\"" "pile.sh \"\$name.x\" out"; do

@@ -15,7 +15,7 @@ make_here() { MAKEFLAGS='' make -s -C "$ROOT" BUILD="${LMPIPE_BUILD:-build}" NVC
     run -1 "it's here/bin/evaluate" -q --task piqa demo/*/model
     eval "set -- ${lines[-1]}"
     same "$1" "$PWD/it's here/share/lmpipe/pipelines/fetch.sh"
-    "$1" --help | grep -q piqa
+    [[ $("$1" --help) == *piqa* ]]
     [[ -e "it's here/share/man/man1/train.1" && -e "it's here/share/lmpipe/pipelines/presets/gpt2.conf" ]]
 }
 

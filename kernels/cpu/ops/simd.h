@@ -161,7 +161,7 @@ ALWAYS_INLINE void floats_transpose(float *to, int64_t to_stride, const float *f
 #pragma GCC unroll 16
     for (int i = 0; i < SQUARE; i++) memcpy(&rows[0][i], from + i * from_stride, sizeof(Row));
 #pragma GCC unroll 4
-    for (int round = 0; 1 << round < SQUARE; round++) {
+    for (int round = 0; round < (SQUARE == 16 ? 4 : 2); round++) {
         const Row *in = rows[round % 2];
         Row *out = rows[1 - round % 2];
 #pragma GCC unroll 8
