@@ -25,9 +25,9 @@ test:
 	@$(MAKE) $(JOBS) --output-sync run-cuda-tests run-tests run-fuzz-tests sanitized-run-tests
 	@echo "All tests pass."
 
-# Any target again, under AddressSanitizer and UndefinedBehaviorSanitizer. At -O2 the kernels compile eight times as slowly.
+# Any target again, under AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitized-%:
-	@$(MAKE) $* BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)" CFLAGS="-O1 -g1"
+	@$(MAKE) $* BUILD=$(BUILD)/sanitized SANITIZE="$(SANITIZERS)" CFLAGS="-O2 -g1"
 
 test-network:
 	@pipelines/setup.sh build test network

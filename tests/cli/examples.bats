@@ -5,7 +5,7 @@ load common
 
 stand_in() { printf '#!/bin/bash\n%s\n' "$2" >"$1" && chmod +x "$1"; }
 
-# Models are shrunk. What needs GPUs or a cluster is planned and not run, and what needs the network only checked.
+# Models and their vocabulary are shrunk. What needs GPUs or a cluster is planned and not run, and what needs the network only checked.
 make_stand_ins() {
     mkdir bin pipelines && ln -s "$ROOT"/pipelines/* pipelines && rm pipelines/fetch.sh
     stand_in bin/train 'case $* in
@@ -13,6 +13,8 @@ make_stand_ins() {
         *--init*) more=(--batch-tokens 2048 --stop-after 1 --val-every 0) ;;
         *) more=(--layers 1 --heads 1 --width 4 --context 1024 --seq-len 4 --batch-tokens 8 --val-tokens 8) ;;
         esac; exec '"$(command -v train)"' -q "$@" "${more[@]}"'
+    echo '#version: 0.2' >bytes.txt
+    stand_in bin/tokenize "[[ \$* == *--decode* ]] || set -- --merges $PWD/bytes.txt \"\$@\"; exec $(command -v tokenize) \"\$@\""
     stand_in bin/mpirun "PATH='$PATH' exec ${MPIRUN[*]} -n 2 $PWD/bin/\"\${@:3}\""
     stand_in bin/torchrun '[[ $3 == --no-python ]] && exec "${@:4}" --dry-run'
     stand_in bin/sbatch '[[ -x $3 ]] && exec train "${@:4}" --dry-run'

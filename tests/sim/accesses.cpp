@@ -12,37 +12,29 @@ constexpr size_t WORD = 4, MARGIN = 1 << 20;
 alignas(128) char shared[MOST_SHARED_BYTES + MARGIN];
 size_t shared_bytes;
 
-/* Who touched a word of shared memory last. Several readers are remembered as SEVERAL. */
-constexpr uint16_t SEVERAL = UINT16_MAX;
-struct Touch {
-    uint32_t block_epoch, warp_epoch;
-    uint16_t warp, thread;
-};
+/* The epoch and the lane that touched a word of shared memory last. */
+constexpr uint64_t SEVERAL_LANES = EPOCH - 1;
 struct History {
-    Touch write, read;
+    uint64_t write, read;
 } histories[MOST_SHARED_BYTES / WORD];
 
-/* Whether it was another thread's, with no barrier of the two since. */
-bool races(const Touch &earlier, const Touch &now) {
-    return earlier.block_epoch == now.block_epoch && earlier.thread != now.thread &&
-           (earlier.warp != now.warp || earlier.warp_epoch == now.warp_epoch);
-}
+/* These two say whether an earlier touch was another thread's, with no barrier of the two since. */
+bool by_other_warp(uint64_t touch) { return touch - running.block_began < running.warp_began - running.block_began; }
+bool by_other_lane(uint64_t touch, uint64_t now) { return (touch ^ now) - 1 < EPOCH - 1; }
 
 void check_shared(size_t offset, size_t bytes, bool writes) {
     if (offset + bytes > shared_bytes)
         return fault(cudaErrorIllegalAddress, "out of bounds: byte %zu of %zu in shared memory", offset, shared_bytes);
-    const Touch now = {running.block_epoch, running.warp_epoch, (uint16_t)(threadIdx.x / WARP_SIZE),
-                       (uint16_t)threadIdx.x};
+    const uint64_t now = running.epoch + threadIdx.x % WARP_SIZE;
     for (History *word = histories + offset / WORD; word <= histories + (offset + bytes - 1) / WORD; word++) {
-        const bool after_read = races(word->read, now);
-        if (races(word->write, now) || (writes && after_read))
+        const auto [write, read] = *word;
+        if (by_other_warp(write) || by_other_lane(write, now) ||
+            (writes && (by_other_warp(read) || by_other_lane(read, now))))
             return fault(cudaErrorLaunchFailure, "race on byte %zu of shared memory", offset);
         if (writes) {
             word->write = now;
-        } else {
-            word->read = {now.block_epoch, now.warp_epoch,
-                          after_read && word->read.warp != now.warp ? SEVERAL : now.warp,
-                          after_read ? SEVERAL : now.thread};
+        } else if (!by_other_warp(read)) {
+            word->read = by_other_lane(read, now) ? now | SEVERAL_LANES : now;
         }
     }
 }
@@ -68,7 +60,9 @@ void check_access(const void *address, size_t bytes, bool writes) {
 void *shared_memory() { return sim::shared; }
 
 #define ANSWER(name, bytes)                                                                                            \
-    void __tsan_##name(const void *address) { sim::check_access(address, bytes, strstr(#name, "write")); }
+    [[gnu::flatten]] void __tsan_##name(const void *address) {                                                         \
+        sim::check_access(address, bytes, strstr(#name, "write"));                                                     \
+    }
 #define ANSWER_SIZE(bytes)                                                                                             \
     ANSWER(read##bytes, bytes)                                                                                         \
     ANSWER(write##bytes, bytes) ANSWER(unaligned_read##bytes, bytes) ANSWER(unaligned_write##bytes, bytes)

@@ -44,7 +44,10 @@ void *allocate(size_t bytes) {
     if (base == MAP_FAILED || slot == SLOTS || bytes > SLOT_BYTES / 2) return nullptr;
     sizes[slot] = bytes;
     protect(slot, true);
-    if (bytes < SPARSE_FROM) memset(base + slot * SLOT_BYTES, POISON, bytes);
+    if (bytes < SPARSE_FROM) {
+        madvise(base + slot * SLOT_BYTES, bytes, MADV_HUGEPAGE); /* protect() takes its time by the page */
+        memset(base + slot * SLOT_BYTES, POISON, bytes);
+    }
     protect(slot, false);
     return base + slot * SLOT_BYTES;
 }

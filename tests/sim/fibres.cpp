@@ -110,10 +110,11 @@ bool stand_together(unsigned first, unsigned count) {
     return true;
 }
 
-void synchronise_warp(void *const[WARP_SIZE]) { running.warp_epoch++; }
+void synchronise_warp(void *const[WARP_SIZE]) { running.epoch += EPOCH; }
 
 void run_warp(unsigned index) {
     warp = {index * WARP_SIZE, (unsigned)generator(), (unsigned)generator() | 1, 0};
+    running.warp_began = running.epoch += EPOCH;
     for (const Fibre *lanes = fibres + warp.base;; warp.turn = 0) {
         running.active = true;
         sim_switch(&scheduler, enter_lane());
@@ -133,7 +134,7 @@ void run_block() {
     unsigned order[MOST_THREADS / WARP_SIZE], warps = current.threads / WARP_SIZE;
     std::iota(order, order + warps, 0);
     do {
-        running.block_epoch++;
+        running.block_began = running.epoch + EPOCH;
         std::shuffle(order, order + warps, generator);
         for (unsigned i = 0; i < warps && !fault_code; i++) run_warp(order[i]);
     } while (!fault_code && stand_together(0, current.threads) && fibres[0].state != DONE);

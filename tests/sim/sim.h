@@ -29,13 +29,14 @@ void run_grid(const Launch &launch);
 /* Unless it is 0, a launch runs only this many of its last blocks, so that a test can afford arrays of any size. */
 extern unsigned last_blocks_only;
 
-/* The thread that is running. Its epochs count the barriers that it has passed. */
+/* The thread that is running. An epoch is one warp's stretch between two barriers, of the warp or of the block. */
 struct Running {
     bool active;
-    uint32_t block_epoch, warp_epoch;
+    uint64_t epoch, warp_began, block_began; /* now; the warp's and the block's first since the block's last barrier */
     const char *stack_low, *stack_high;
 };
 extern Running running;
+constexpr uint64_t EPOCH = 64; /* the step between them, which leaves room to add a lane */
 
 /* Waits for all lanes of the warp; the last to arrive calls `exchange` with each one's `operands`. */
 using Exchange = void(void *const operands[WARP_SIZE]);
