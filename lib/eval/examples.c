@@ -27,7 +27,8 @@ static bool find_label(const Task *task, const Json *record, const char *key, in
     fail(err, "\"%s\" must be one of", key);
     for (int i = 0; i < task->labels.count; i++)
         fail_more(err, "%s %.*s", i ? "," : "", (int)label_value(task, i).size, label_value(task, i).start);
-    return false;
+    return found.start ? fail_more(err, ", not '%.*s'", found.size < 60 ? (int)found.size : 60, found.start)
+                       : record_lists_fields(record, err);
 }
 
 static bool add_example(void *context, const Json *record, int64_t line, bool *enough, Error *err) {

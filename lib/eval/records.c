@@ -44,6 +44,16 @@ Span record_text(Json *value) {
     return span_of(json_line(value));
 }
 
+bool record_lists_fields(const Json *record, Error *err) {
+    const char *lead = "; this one's fields are";
+    json_object_object_foreach((Json *)record, key, value) {
+        (void)value;
+        fail_more(err, "%s \"%.60s\"", lead, key);
+        lead = ",";
+    }
+    return false;
+}
+
 static Json *labelled_line(Span line) {
     line = span_trim(line);
     size_t size = 0;
@@ -54,8 +64,15 @@ static Json *labelled_line(Span line) {
     return record;
 }
 
-/* As RFC 4180 has it, so a quoted field may take further lines. TSV has no quoting. */
-static bool split_fields(Lines *lines, Span line, char separator, Json *fields, Error *err) {
+/* How a table is written, which its first row shows. */
+typedef struct {
+    char separator;
+    bool quotes, spaced; /* the last: spaces after a separator are layout */
+    Json *names;
+} Table;
+
+/* As RFC 4180 has it, so a quoted field may take further lines. */
+static bool split_fields(Lines *lines, Span line, const Table *table, Json *fields, Error *err) {
     Buffer field = {0};
     bool ok = true, quoted = false, fresh = true;
     for (size_t at = 0; ok && (at <= line.size); at++) {
@@ -63,10 +80,12 @@ static bool split_fields(Lines *lines, Span line, char separator, Json *fields, 
             ok = (lines_next(lines, &line) || fail(err, "a quote is never closed")) &&
                  buffer_append(&field, "\n", 1, err);
             at = SIZE_MAX;
-        } else if (at == line.size || (!quoted && line.start[at] == separator)) {
+        } else if (at == line.size || (!quoted && line.start[at] == table->separator)) {
             json_object_array_add(fields, json_new_span(span_in(&field)));
             field.size = 0, fresh = true;
-        } else if (line.start[at] == '"' && separator == ',' && (fresh || (quoted && !span_has(line, at, "\"\"")))) {
+        } else if (line.start[at] == ' ' && fresh && table->spaced) {
+            continue;
+        } else if (line.start[at] == '"' && table->quotes && (fresh || (quoted && !span_has(line, at, "\"\"")))) {
             quoted = fresh, fresh = false;
         } else {
             ok = buffer_append(&field, &line.start[at], 1, err);
@@ -77,24 +96,44 @@ static bool split_fields(Lines *lines, Span line, char separator, Json *fields, 
     return ok;
 }
 
-static Json *table_row(Lines *lines, Span line, char separator, Json *names, Error *err) {
+/* Spreadsheets of many languages save CSV with semicolons. TSV has no quoting. */
+static bool table_start(Table *table, Lines *lines, Span line, RecordFormat format, Error *err) {
+    const char *separator = format == RECORDS_CSV ? ",;\t" : "\t", *found;
+    while (!(found = memchr(line.start, *separator, line.size)) && separator[1]) separator++;
+    *table = (Table){found                   ? *found
+                     : format == RECORDS_CSV ? ','
+                                             : '\t',
+                     format == RECORDS_CSV, found && span_has(line, (size_t)(found - line.start) + 1, " "),
+                     json_object_new_array()};
+    return split_fields(lines, line, table, table->names, err);
+}
+
+/* A spreadsheet's empty row is its separators alone. */
+static bool is_blank(Span line, const Table *table) {
+    while (table->names && line.size && line.start[line.size - 1] == table->separator) line.size--;
+    return !span_trim(line).size;
+}
+
+static Json *table_row(Lines *lines, Span line, const Table *table, Error *err) {
     Json *fields = json_object_new_array(), *record = NULL;
-    const size_t count = json_object_array_length(names);
-    if (split_fields(lines, line, separator, fields, err) &&
+    const size_t count = json_object_array_length(table->names);
+    if (split_fields(lines, line, table, fields, err) &&
         (json_object_array_length(fields) == count ||
          fail(err, "it has %zu fields, but the first row names %zu", json_object_array_length(fields), count))) {
         record = json_object_new_object();
-        for (size_t i = 0; i < count; i++)
-            json_put(record, json_object_get_string(json_object_array_get_idx(names, i)),
+        for (size_t i = 0; i < count; i++) {
+            const Span name = span_trim(record_text(json_object_array_get_idx(table->names, i)));
+            json_put(record, path_of("%.*s", (int)name.size, name.start).text,
                      json_object_get(json_object_array_get_idx(fields, i)));
+        }
     }
     json_free(fields);
     return record;
 }
 
-static Json *read_record(Lines *lines, Span line, RecordFormat format, Json *names, Error *err) {
+static Json *read_record(Lines *lines, Span line, RecordFormat format, const Table *table, Error *err) {
     if (format == RECORDS_LABELLED) return labelled_line(line);
-    if (format != RECORDS_JSONL) return table_row(lines, line, format == RECORDS_CSV ? ',' : '\t', names, err);
+    if (format != RECORDS_JSONL) return table_row(lines, line, table, err);
     Json *record = json_parse(line.start, line.size, err);
     if (!record) fail_more(err, "; the file must hold one JSON object on each line");
     return record;
@@ -107,22 +146,22 @@ bool records_each(const char *path, RecordFormat format, const char *encoding, R
             format = named;
     }
     Buffer text = {0};
-    Json *names = json_object_new_array();
+    Table table = {0};
     bool ok = records_load_text(path, encoding, &text, err), enough = false, any = false;
     Lines lines = lines_of(text.data, text.size);
     for (Span line; ok && !enough && lines_next(&lines, &line);) {
         const int64_t number = lines.number;
-        if (!span_trim(line).size) continue;
-        if ((format == RECORDS_CSV || format == RECORDS_TSV) && !json_object_array_length(names)) {
-            ok = split_fields(&lines, line, format == RECORDS_CSV ? ',' : '\t', names, err);
+        if (is_blank(line, &table)) continue;
+        if ((format == RECORDS_CSV || format == RECORDS_TSV) && !table.names) {
+            ok = table_start(&table, &lines, line, format, err);
         } else {
-            Json *record = read_record(&lines, line, format, names, err);
+            Json *record = read_record(&lines, line, format, &table, err);
             any = ok = record && visit(context, record, number, &enough, err);
             json_free(record);
         }
         if (!ok) fail_at(err, "%s, line %lld: ", path, (long long)number);
     }
-    json_free(names);
+    json_free(table.names);
     buffer_free(&text);
     return ok && (any || fail(err, "%s holds no items", path));
 }

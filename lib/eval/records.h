@@ -19,5 +19,8 @@ typedef bool RecordVisit(void *context, const Json *record, int64_t line, bool *
 bool records_each(const char *path, RecordFormat format, const char *encoding, RecordVisit *visit, void *context,
                   Error *err);
 
+/* Ends an error about a missing field with those that the record has. Returns false. */
+bool record_lists_fields(const Json *record, Error *err);
+
 /* The text of a string, a number or a truth value; otherwise NULL in `start`. */
 Span record_text(Json *value);

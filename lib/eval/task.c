@@ -132,7 +132,7 @@ int task_fill(const Task *task, const Json *record, Buffer *text, Error *err) {
         if (template_fill(task->templates.items[schema], record, text, schema ? &later : err)) return schema;
         if (schema) fail_more(err, ", or %s", later.message);
     }
-    return -1;
+    return record_lists_fields(record, err), -1;
 }
 
 void task_close(Task *task) { settings_free(&task->settings); }

@@ -100,6 +100,18 @@ few_shot_task() {
     faulty sst2 x.txt '0 bad\n2 good\n' 'line 2: "label" must be one of 0, 1'
     faulty own/mine.conf x.csv 'y,x\n0,a,b\n' "line 2: it has 3 fields, but the first row names 2"
     faulty own/mine.conf x.csv 'y,x\n0,"a\n' "line 2: a quote is never closed"
+    faulty own/mine.conf x.csv 'Y,X\n0,a\n' 'needs the text "x"; this one'\''s fields are "Y", "X"'
+}
+
+@test "CSV with semicolons, spaces or empty rows scores as the plain file" {
+    toy folder model
+    printf '%s\n' 'scorer = last-word' 'template = {x}{y}' >own.conf
+    printf 'x,y\n"a, b;",c d\n' >plain.csv
+    for text in 'x;y\n;\n"a, b;";c d\n' 'x , y\n"a, b;", "c d"\n,\n'; do
+        printf %b "$text" >saved.csv
+        same "$(score --task own.conf --data saved.csv | jq -c '[.items, .loss]')" \
+            "$(score --task own.conf --data plain.csv | jq -c '[1, .loss]')"
+    done
 }
 
 @test "a faulty task file is an error with its line" {
