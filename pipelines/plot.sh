@@ -56,7 +56,7 @@ draw_panel() { # NUMBER
     local curves='' index name
     printf '%s\n' "${panels[$1]}" >"$work/title-$1"
     for index in "${!runs[@]}"; do
-        name=$(LC_ALL=C sed 's/\xc2[\x80-\x9f]/?/g' <<<"${runs[index]%/}")
+        name=$(printf %s "${runs[index]%/}" | LC_ALL=C sed 's/\xc2[\x80-\x9f]/?/g')
         printf 'step\t%s\n' "${name//[[:cntrl:]\"\\]/?}" >"$work/$1-$index"
         awk -F '\t' -v panel="${panels[$1]}" -v run="$index" '$1 == panel && $2 == run { print $3 "\t" $4 }' "$work/points" >>"$work/$1-$index"
         local points=$(($(wc -l <"$work/$1-$index") - 1)) style=lines
@@ -66,7 +66,8 @@ draw_panel() { # NUMBER
     [[ ! $(reference "${panels[$1]}") ]] || curves+="$(reference "${panels[$1]}") with lines dashtype 2 linecolor 'gray40', "
     echo "stats 'title-$1' using (heading = strcol(1), 0) nooutput; set title heading"
     [[ ${panels[$1]} =~ ^gradient|perplexity ]] && echo "set logscale y"
-    echo "plot ${curves%, }; unset logscale y"
+    [[ ${panels[$1]} =~ ^learning|^tokens ]] && echo "set yrange [0:]"
+    echo "plot ${curves%, }; unset logscale y; set autoscale y"
 }
 
 rows=$(((${#panels[@]} + 1) / 2))
@@ -77,7 +78,7 @@ rows=$(((${#panels[@]} + 1) / 2))
     *) echo "set terminal dumb noenhanced nofeed size ${COLUMNS:-100},22" ;;
     esac
     echo "set datafile separator tab; set xlabel 'step'; set offsets 0, 0, graph 0.05, graph 0.05"
-    [[ ! $output ]] || echo "set grid; set key opaque; set multiplot layout $rows,2"
+    [[ ! $output ]] || echo "set grid; set key below; set multiplot layout $rows,2"
     for panel in "${!panels[@]}"; do draw_panel "$panel"; done
 } >"$work/script"
 (cd "$work" && gnuplot script >picture 2>said) || stop "gnuplot failed: $(cat "$work/said")"

@@ -61,9 +61,9 @@ Tensor CudnnPlan::inner(TensorShape shape, cudnnDataType_t type) {
 }
 
 Tensor CudnnPlan::elementwise(Tensor out, cudnnPointwiseMode_t mode, const std::vector<Tensor> &inputs, int64_t axis) {
-    static const cudnnBackendAttributeName_t INPUTS[] = {CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
-                                                         CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
-                                                         CUDNN_ATTR_OPERATION_POINTWISE_TDESC};
+    static const std::vector<cudnnBackendAttributeName_t> INPUTS = {CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
+                                                                    CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+                                                                    CUDNN_ATTR_OPERATION_POINTWISE_TDESC};
     const cudnnDataType_t math = mode == CUDNN_POINTWISE_CMP_GE ? CUDNN_DATA_BOOLEAN : CUDNN_DATA_FLOAT;
     std::vector<Attribute> manner = {{CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, &mode},
                                      {CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, &math}};

@@ -29,7 +29,10 @@ static const struct {
      {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
 };
 
-static bool has(const char *name) { return getenv(name) && *getenv(name); }
+static bool has(const char *name) {
+    const char *value = getenv(name);
+    return value && *value;
+}
 
 static bool read_number(const char *name, int least, int most, int *number, Error *err) {
     const Option option = {.name = name, .type = OPTION_COUNT};

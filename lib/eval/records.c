@@ -98,13 +98,10 @@ static bool split_fields(Lines *lines, Span line, const Table *table, Json *fiel
 
 /* Spreadsheets of many languages save CSV with semicolons. TSV has no quoting. */
 static bool table_start(Table *table, Lines *lines, Span line, RecordFormat format, Error *err) {
-    const char *separator = format == RECORDS_CSV ? ",;\t" : "\t", *found;
-    while (!(found = memchr(line.start, *separator, line.size)) && separator[1]) separator++;
-    *table = (Table){found                   ? *found
-                     : format == RECORDS_CSV ? ','
-                                             : '\t',
-                     format == RECORDS_CSV, found && span_has(line, (size_t)(found - line.start) + 1, " "),
-                     json_object_new_array()};
+    const char *possible = format == RECORDS_CSV ? ",;\t" : "\t", *found = NULL;
+    for (const char *next = possible; *next && !found; next++) found = memchr(line.start, *next, line.size);
+    *table = (Table){*(found ? found : possible), format == RECORDS_CSV,
+                     found && span_has(line, (size_t)(found - line.start) + 1, " "), json_object_new_array()};
     return split_fields(lines, line, table, table->names, err);
 }
 

@@ -17,7 +17,7 @@ typedef struct {
 
 /* What a score must reach to get in. */
 static inline double best_bar(const Best *best) {
-    return best->count < best->capacity ? -INFINITY : best->items[best->count - 1].score;
+    return !best->count || best->count < best->capacity ? -INFINITY : best->items[best->count - 1].score;
 }
 
 static inline void best_offer(Best *best, double score, int32_t id) {

@@ -21,8 +21,9 @@ static bool grow(Numbering *numbering, Error *err) {
         const int64_t slot = slot_of(&larger, numbering->keys[i]);
         larger.keys[slot] = numbering->keys[i], larger.numbers[slot] = numbering->numbers[i];
     }
-    numbering_free(numbering);
-    return *numbering = larger, true;
+    Numbering smaller = *numbering;
+    numbering->keys = larger.keys, numbering->numbers = larger.numbers, numbering->capacity = capacity;
+    return numbering_free(&smaller), true;
 }
 
 int32_t numbering_of(Numbering *numbering, Span text, Error *err) {

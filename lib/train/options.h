@@ -25,9 +25,9 @@ typedef struct {
 
     double beta1, beta2, epsilon, weight_decay, clip, clip_value, loss_spike, norm_spike;
     OptimizerKind optimizer;
+    bool decay_all;
     double lr_scales[GROUP_COUNT], momentum, decay_last;
     int64_t momentum_warmup;
-    bool decay_all;
     int64_t max_skips;
 
     int64_t log_every, val_every, val_tokens, eval_every, eval_limit, eval_stride;

@@ -170,7 +170,7 @@ static bool time_a_step(Trainer *trainer, int64_t step, const char **choices, Er
 
 bool trainer_tune(Trainer *trainer, const char *earlier, int64_t step, Error *err) {
     Device *device = trainer->model->device;
-    const char *choices = earlier;
+    const char *choices = earlier ? earlier : "";
     int64_t fits = earlier && device->ops->adopt_tuning(device, earlier);
     if (!ranks_least(trainer->ranks, &fits, err)) return false;
     if (earlier && !fits) warning("the run was tuned for another device or library, so that choice is dropped");

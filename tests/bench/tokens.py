@@ -72,9 +72,8 @@ def main() -> None:
                 fast.append(train(tools, shards, "fast-tiny", round(SHARES[turn] * STEPS), "--preset=fast-tiny"))
     bar, seconds = min(plain)
     for share, (loss, own) in zip(SHARES, fast, strict=True):
-        print(
-            f"{share} of the tokens and {own / seconds:.2f} of the time: {loss:.3f}, {'at or under' if loss <= bar else 'above'} {bar:.3f}"
-        )
+        verdict = "at or under" if loss <= bar else "above"
+        print(f"{share} of the tokens and {own / seconds:.2f} of the time: {loss:.3f}, {verdict} {bar:.3f}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ static void require_round_trip(Tokenizer *tokenizer, Span text, Error *err) {
     require(tokenizer_encode(tokenizer, text, &ids, err), "any bytes can be encoded");
     for (int64_t i = 0; i < ids_count(&ids); i++) {
         const Span token = bpe_bytes(tokenizer_bpe(tokenizer), ids_data(&ids)[i]);
-        require(token.size <= text.size - at && memcmp(token.start, text.start + at, token.size) == 0,
+        require(text.start && token.size <= text.size - at && memcmp(token.start, text.start + at, token.size) == 0,
                 "the tokens spell the text");
         at += token.size;
     }

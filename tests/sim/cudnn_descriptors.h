@@ -19,8 +19,9 @@ struct Descriptor {
     bool has(cudnnBackendAttributeName_t name) const { return attributes.count(name); }
     int64_t number(cudnnBackendAttributeName_t name) const { return has(name) ? attributes.at(name)[0] : 0; }
     static const Descriptor &at(int64_t handle) {
-        return *(const Descriptor *)handle;
-    } // NOLINT(performance-no-int-to-ptr)
+        if (!handle) abort();
+        return *(const Descriptor *)handle; // NOLINT(performance-no-int-to-ptr)
+    }
     const Descriptor &link(cudnnBackendAttributeName_t name) const { return at(number(name)); }
 };
 

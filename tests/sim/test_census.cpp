@@ -68,7 +68,7 @@ void take_census() {
     assert_int_equal(counts.replayed_launches, 2); /* the losses' copy lies between */
     assert_int_equal(counts.waits, 0);
     assert_bytes("cross_entropy", 2 * LOGITS);
-    assert_bytes("add_and_norm", (2 + 4 * 2 * LAYERS) * STREAM);
+    assert_bytes("add_and_norm", (2 + LAYERS * 2 * 4) * STREAM);
     assert_bytes("norm_gradients", 4 * (2 * LAYERS + 1) * STREAM);
     assert_bytes("sum_part", (3 + 1 + 4 + 1) * LAYERS * STREAM); /* the four biases */
 }

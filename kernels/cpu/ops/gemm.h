@@ -11,7 +11,7 @@ enum { TILE_VECS = 2, TILE_ROWS = LANES == 16 ? 12 : 6 };
 enum { TILE_VECS = LANES == 16 ? 4 : 2, TILE_ROWS = 6 };
 #endif
 enum { TILE_COLUMNS = TILE_VECS * LANES };
-#define EACH_TILE_VEC(v) _Pragma("GCC unroll 4") for (int64_t v = 0; v < TILE_VECS; v++)
+#define EACH_TILE_VEC(v) _Pragma("GCC unroll 4") for (int64_t(v) = 0; (v) < TILE_VECS; (v)++)
 
 /* A block of B (GEMM_DEPTH x GEMM_COLUMNS) stays in the L2 cache while strips of A (GEMM_STRIP rows) stream past it. */
 enum { GEMM_DEPTH = 256, GEMM_COLUMNS = 256, GEMM_STRIP = 48 };

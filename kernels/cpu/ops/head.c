@@ -94,17 +94,17 @@ static void exponentiate(const Chunk *chunk, int64_t block, const float *logits,
     const float bend = bend_of(chunk->op);
     Real *kept = chunk->loss->d_in ? chunk->kept + block * BLOCK * stride : NULL;
     Vec levels[TILE_VECS], peaks[TILE_VECS], sums[TILE_VECS];
-    EACH_TILE_VEC(v)
-    levels[v] = vec_load(chunk->levels + column + v * LANES), peaks[v] = vec_splat(-INFINITY), sums[v] = (Vec){0};
+    EACH_TILE_VEC (v)
+        levels[v] = vec_load(chunk->levels + column + v * LANES), peaks[v] = vec_splat(-INFINITY), sums[v] = (Vec){0};
     for (int64_t at = column; at < end; at += stride) {
-        EACH_TILE_VEC(v) {
+        EACH_TILE_VEC (v) {
             const Vec logit = vec_load(logits + at + v * LANES), relative = vec_exp(logit - levels[v]);
             peaks[v] = vec_max(logit, peaks[v]), sums[v] += relative;
             const Vec sloped = bend != 0 ? relative * vec_max(1 - bend * logit * logit, (Vec){0}) : relative;
             if (kept) reals_store(kept, at + v * LANES, sloped, LANES);
         }
     }
-    EACH_TILE_VEC(v) {
+    EACH_TILE_VEC (v) {
         vec_store(chunk->peaks + block * stride + column + v * LANES, peaks[v]);
         vec_store(chunk->sums + block * stride + column + v * LANES, sums[v]);
     }
@@ -174,7 +174,7 @@ static void finish_tokens(const void *context, int64_t begin, int64_t end) {
     for (int64_t j = begin; j < end; j++) {
         const int64_t token = chunk->tokens[j];
         const float logit = chunk->target_logits[j], total = chunk->others[j] + expf(logit - chunk->levels[j]);
-        loss->losses[token] = softplus(log(chunk->others[j]) + chunk->levels[j] - logit);
+        loss->losses[token] = softplus(log((double)chunk->others[j]) + chunk->levels[j] - logit);
         if (loss->hits) loss->hits[token] = logit >= chunk->tops[j] ? 1.0F : 0;
         if (!loss->d_in) continue;
 

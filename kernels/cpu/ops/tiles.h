@@ -14,16 +14,16 @@ ALWAYS_INLINE void tile_of(const int rows, const Product *p) {
     Vec sums[TILE_ROWS][TILE_VECS];
 #pragma GCC unroll 12
     for (int i = 0; i < rows; i++) {
-        EACH_TILE_VEC(v) sums[i][v] = (Vec){0}, __builtin_prefetch(p->c + i * p->c_stride + v * LANES, 1);
+        EACH_TILE_VEC (v) sums[i][v] = (Vec){0}, __builtin_prefetch(p->c + i * p->c_stride + v * LANES, 1);
     }
 #pragma GCC unroll 4
     for (int64_t k = p->k; k > 0; k--, a += a_step, b += b_step) {
         Vec row[TILE_VECS];
-        EACH_TILE_VEC(v) row[v] = vec_load(b + v * LANES);
+        EACH_TILE_VEC (v) row[v] = vec_load(b + v * LANES);
 #pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
             const Vec factor = vec_splat(a[i * a_row]);
-            EACH_TILE_VEC(v) sums[i][v] = vec_dot(factor, row[v], sums[i][v]);
+            EACH_TILE_VEC (v) sums[i][v] = vec_dot(factor, row[v], sums[i][v]);
         }
     }
     const float *addend = p->addend.data;
@@ -31,7 +31,7 @@ ALWAYS_INLINE void tile_of(const int rows, const Product *p) {
     float *c = p->c;
 #pragma GCC unroll 12
     for (int i = 0; i < rows; i++) {
-        EACH_TILE_VEC(v) {
+        EACH_TILE_VEC (v) {
             if (addend) sums[i][v] += vec_load(addend + i * addend_stride + v * LANES);
             vec_store(c + i * c_stride + v * LANES, sums[i][v]);
         }
