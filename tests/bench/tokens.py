@@ -15,7 +15,7 @@ from training import THREADS, output_of
 
 BATCH_TOKENS, STEPS = 2048, 1000
 RATES = 2e-3, 4e-3, 8e-3
-SHARES = 0.25, 0.4
+SHARES = 0.33, 0.4
 
 
 def make_shards(tools: Path, gpt2: Path, folder: Path) -> Path:
