@@ -82,7 +82,7 @@ documents() { tokenize -q --json "$@" | jq -sc 'map(.text)'; }
 @test "--encoding converts, across every boundary of a read" {
     yes 'é😀 line' | head -n 40000 >text || true
     tokenize -q text text >expected
-    sed 's/$/\r/' text | iconv -t UTF-16 >little && { printf '\xfe\xff' && iconv -t UTF-16BE text; } >big
+    sed 's/$/\r/' text | iconv -f UTF-8 -t UTF-16 >little && { printf '\xfe\xff' && iconv -f UTF-8 -t UTF-16BE text; } >big
     refused 1 "pass --encoding UTF-16" tokenize --count little
     same "$(tokenize -q --encoding UTF-16 --ids little big | cksum)" "$(tokenize --decode --ids expected | cksum)"
     printf '\x93caf\xe9\x94' >windows
