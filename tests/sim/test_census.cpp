@@ -79,7 +79,7 @@ void with_our_attention(void **) {
 }
 
 /* q, k, v and out; then those and their gradients, and d_scores there and back. */
-void with_cudnn(void **) {
+[[maybe_unused]] void with_cudnn(void **) {
     take_census();
     assert_bytes("cuDNN", LAYERS * ((4 + 8) * STREAM + 2 * 2.0 * ROWS * HEADS * LENGTH * LENGTH));
 }
