@@ -19,12 +19,10 @@ include tests/fuzz/fuzz.mk
         gpu-check gpu-kit lint format check-reference bench
 
 # All is built first. Then each test program and each bats file is a job of its own, so that they run side by side.
-# Some mostly wait, so there is one job more than there are cores.
-TEST_JOBS = $(if $(JOBS),-j$(shell expr $$(nproc) + 1))
 test:
 	@pipelines/setup.sh build test
 	@$(MAKE) $(JOBS) test-programs cuda-test-programs fuzz-programs sanitized-test-programs
-	@$(MAKE) $(TEST_JOBS) --output-sync run-cuda-tests run-tests run-fuzz-tests sanitized-run-tests
+	@$(MAKE) $(JOBS) --output-sync run-cuda-tests run-tests run-fuzz-tests sanitized-run-tests
 	@echo "All tests pass."
 
 # Any target again, under AddressSanitizer and UndefinedBehaviorSanitizer.
