@@ -197,8 +197,9 @@ bool folder_create(const char *path, Error *err) {
         mkdir(partial.text, 0777); /* the last mkdir reports whatever went wrong here */
         *slash = '/';
     }
-    if (path_is_folder(path) || mkdir(path, 0777) == 0) return true;
-    return fail_system(err, "cannot create the folder %s", path);
+    if (mkdir(path, 0777) == 0) return true;
+    fail_system(err, "cannot create the folder %s", path);
+    return path_is_folder(path); /* asked last, since another process may be making it too */
 }
 
 bool folder_sync(const char *path, Error *err) {

@@ -97,6 +97,22 @@ static void a_pool_runs_each_task_once(void **state) {
     pool_free(pool);
 }
 
+static void create_a_folder_of_two_tasks(void *failures, int64_t task, int thread) {
+    *(atomic_int *)failures += !folder_create(path_of("%lld", (long long)task / 2).text, &(Error){0});
+}
+
+static void two_that_create_one_folder_both_succeed(void **state) {
+    Error err;
+    atomic_int failures = 0;
+    Pool *pool = pool_new(2, &err);
+    assert_ok(pool, err);
+    pool_run(pool, 2000, create_a_folder_of_two_tasks, &failures);
+    pool_free(pool);
+    assert_int_equal(failures, 0);
+    write_text("file", "");
+    assert_false(folder_create("file", &err));
+}
+
 static void a_permutation_holds_every_index_once(void **state) {
     for (int64_t count = 1; count < 1100; count += 1 + count / 8) {
         bool seen[1100] = {0};
@@ -130,6 +146,7 @@ int main(void) {
         cmocka_unit_test(a_mistyped_key_is_given_its_line_and_the_nearest_name),
         scratch_test(the_tightest_cgroup_sets_the_limits),
         cmocka_unit_test(a_pool_runs_each_task_once),
+        scratch_test(two_that_create_one_folder_both_succeed),
         cmocka_unit_test(a_permutation_holds_every_index_once),
         cmocka_unit_test(normal_values_have_the_moments_of_a_gaussian),
     };
