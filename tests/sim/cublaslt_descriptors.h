@@ -1,5 +1,5 @@
-/* What the stand-in for cuBLASLt keeps behind each handle. `real` is the real library's twin of it, if that is asked.
- */
+/* What the stand-in for cuBLASLt keeps behind each handle.
+   `real` is the real library's twin of it, if that is asked. */
 #pragma once
 
 #include "kernels/cuda/cublaslt.h"

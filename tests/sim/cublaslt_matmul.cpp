@@ -12,8 +12,8 @@ namespace {
 using sim::Layout;
 using sim::Operation;
 
-/* Sums are floats, and a long one is made in parts. Each algorithm has its length of part, and so rounds its own way.
- */
+/* Sums are floats, and a long one is made in parts.
+   Each algorithm has its length of part, and so rounds its own way. */
 constexpr int64_t SPLITS[] = {2048, 16, 5};
 constexpr int ALGORITHMS = std::size(SPLITS);
 

@@ -12,7 +12,7 @@ silently() { "$@" 2>said && same "$(cat said)" ""; }
 on_gpu() { silently train_small --device cuda "$@"; }
 
 operations() {
-    LMPIPE_SIM=ask-cublas LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/$1.log "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" "$1"
+    LMPIPE_SIM=ask-cublas,self-test LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/$1.log "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" "$1"
 }
 
 @test "every operation passes in every precision, and that launches every kernel" {
@@ -30,7 +30,7 @@ operations() {
 }
 
 @test "without epilogues, separate kernels give the same results" {
-    LMPIPE_SIM=no-epilogues "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" bf16 '*gelu*'
+    LMPIPE_SIM=no-epilogues,self-test "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" bf16 '*gelu*'
 }
 
 @test "without the fused kernel, the norm's two give the same results" {
@@ -55,7 +55,7 @@ operations() {
 
     # In each of 3 steps x 2 micro-batches x 2 layers: three biases, GELU_AUX_BIAS and DGELU.
     same "$(added 'epilogue 4') $(added 'epilogue 164') $(added 'epilogue 192')" "36 12 12"
-    same "$(grep tiled_ long)" "$(grep tiled_ short)"
+    same "$(grep tiled_ long | cut -f1 | sort -u)" 0
     same "$(grep flash_ simple | cut -f1 | sort -u)" 0
 }
 
@@ -132,7 +132,7 @@ operations() {
 @test "a fast path that disagrees is turned off aloud, and the run is still right" {
     make_data && toy folder model
     on_gpu --ckpt sound --precision fp32 --init model --width 8 --context 16 --batch-tokens 32
-    LMPIPE_SIM=wrong-bias refused 0 "the self-test found cuBLASLt's epilogues off" \
+    LMPIPE_SIM=wrong-bias,self-test refused 0 "the self-test found cuBLASLt's epilogues off" \
         train -q --config sound/resolved.conf --ckpt out --device cuda
     near "$(curve out)" "$(curve sound)" 1e-4
 }
@@ -152,7 +152,7 @@ END
 }
 
 @test "a card before sm_80 trains in fp32, and refuses bf16" {
-    export LMPIPE_SIM=capability=75
+    export LMPIPE_SIM=capability=75,self-test
     refused 0 "(sm_75, fp32)" train --dry-run
     refused 1 "bf16 needs sm_80" train --dry-run --precision bf16 --device cuda
     refused 1 "fp32 or bf16" train --dry-run --precision fp16 --device cpu

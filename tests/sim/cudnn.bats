@@ -6,7 +6,7 @@ load ../cli/common
 BUILD=${LMPIPE_BUILD:-$ROOT/build}
 SMALL=(--layers 1 --heads 2 --width 32 --context 128 --batch-tokens 384 --micro-batch 2 --steps 3 --lr 1e-2
     --val-every 0 --device cuda)
-export LMPIPE_CUDA_MODULE=$BUILD/sim/cuda.so LMPIPE_SIM=cudnn
+export LMPIPE_CUDA_MODULE=$BUILD/sim/cuda.so LMPIPE_SIM=cudnn,self-test
 
 needs_cudnn() { grep -q cudnnBackendExecute "$LMPIPE_CUDA_MODULE" || skip "SKIPPED: cudnn_graph.h was not found"; }
 
@@ -30,7 +30,7 @@ needs_cudnn() { grep -q cudnnBackendExecute "$LMPIPE_CUDA_MODULE" || skip "SKIPP
 @test "a reversed mask is caught at start-up, and our own kernel takes over" {
     needs_cudnn
     make_data && LMPIPE_CUDA_NO_CUDNN=1 train_small --ckpt ours --steps 1
-    LMPIPE_SIM=cudnn,reversed-mask refused 0 "the self-test found cuDNN's attention off" train_small --ckpt out --steps 1
+    LMPIPE_SIM=$LMPIPE_SIM,reversed-mask refused 0 "the self-test found cuDNN's attention off" train_small --ckpt out --steps 1
     same "$(digest out)" "$(digest ours)"
 }
 
@@ -38,7 +38,7 @@ needs_cudnn() { grep -q cudnnBackendExecute "$LMPIPE_CUDA_MODULE" || skip "SKIPP
     needs_cudnn
     make_data && train_small --ckpt cpu --device cpu --steps 1
     for machine in refuse-cudnn-{plan,call}=4; do # after the self-test's two, and the first forward pass
-        LMPIPE_SIM=cudnn,$machine refused 0 "cuDNN refuses attention's backward pass for 2 rows of 128" \
+        LMPIPE_SIM=$LMPIPE_SIM,$machine refused 0 "cuDNN refuses attention's backward pass for 2 rows of 128" \
             train_small --ckpt "out/$machine" --steps 1
         near "$(metric "out/$machine" grad_norm)" "$(metric cpu grad_norm)" 2e-2
     done
@@ -49,7 +49,7 @@ needs_cudnn() { grep -q cudnnBackendExecute "$LMPIPE_CUDA_MODULE" || skip "SKIPP
     name() { train -q --json --dry-run --device cuda "$@" | jq -r .device; }
     same "$(name)" "simulated GPU (sm_90, bf16) with cuDNN"
     same "$(name --precision fp32)" "simulated GPU (sm_90, fp32)"
-    same "$(LMPIPE_SIM=cudnn,refuse-cudnn-plan=1 name)" "simulated GPU (sm_90, bf16)"
+    same "$(LMPIPE_SIM=$LMPIPE_SIM,refuse-cudnn-plan=1 name)" "simulated GPU (sm_90, bf16)"
     same "$(LMPIPE_SIM=cudnn,capability=100 name)" "simulated GPU (sm_100, bf16)"
     same "$(LMPIPE_SIM=cudnn,cudnn-version=90800 name)" "simulated GPU (sm_90, bf16)"
 }

@@ -41,3 +41,8 @@ int64_t setting(const char *name, int64_t otherwise) {
 }
 
 } // namespace sim
+
+/* The self-test takes seconds here and is the same in every process, so it runs where a test asks for it. */
+struct Gpu;
+bool real_self_test(Gpu *gpu);
+bool self_test(Gpu *gpu) { return !sim::setting("self-test") || real_self_test(gpu); }

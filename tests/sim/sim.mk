@@ -18,6 +18,7 @@ SIM_WATCHED := -fsanitize=thread,alignment --param=tsan-instrument-func-entry-ex
 sim: $(SIM_MODULE)
 
 $(call sim_objects,$(filter %.cu,$(CUDA_SOURCES)) tests/sim/test_faults.cpp): SIM_EXTRA := $(SIM_WATCHED)
+$(call sim_objects,kernels/cuda/self_test.cpp): SIM_EXTRA := -Dself_test=real_self_test
 $(call sim_objects,tests/sim/cublaslt_matmul.cpp tests/sim/cudnn_interpreter.cpp tests/sim/warp_operations.cpp): SIM_EXTRA := -O3
 
 $(BUILD)/obj/sim/%.o: % tests/sim/sim.mk

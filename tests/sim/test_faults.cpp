@@ -247,6 +247,5 @@ int main() {
         gpu_test(cublaslt_refuses_what_the_real_one_does),
         gpu_test(the_host_cannot_read_device_memory),
     };
-    setenv("LMPIPE_CUDA_SIMPLE", "1", 1); /* no self-test */
     return cmocka_run_group_tests_name("planted faults", tests, nullptr, nullptr);
 }

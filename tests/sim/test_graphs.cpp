@@ -168,6 +168,5 @@ int main() {
         gpu_test(a_copy_cuts_a_routine_into_two_graphs),
         gpu_test(more_numbers_than_one_copy_holds_all_arrive),
     };
-    setenv("LMPIPE_CUDA_SIMPLE", "1", 1); /* no self-test */
     return cmocka_run_group_tests_name("graphs", tests, nullptr, nullptr);
 }

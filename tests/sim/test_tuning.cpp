@@ -80,6 +80,5 @@ int main() {
         tuning_test(a_choice_holds_for_its_shape_until_it_is_replaced),
         tuning_test(a_damaged_or_foreign_line_is_refused_whole),
     };
-    setenv("LMPIPE_CUDA_SIMPLE", "1", 1); /* no self-test */
     return cmocka_run_group_tests_name("tuning", tests, nullptr, nullptr);
 }
