@@ -311,8 +311,8 @@ typedef struct {
     void (*begin_tuning)(Device *);
     const char *(*end_tuning)(Device *);
 
-    /* Makes such choices, or none, its only ones, or returns false if they are of another card, precision or library.
-     */
+    /* Makes such choices, or none, its only ones, or returns false if they are of another card,
+       precision or library. */
     bool (*adopt_tuning)(Device *, const char *choices);
 
     /* Rank 0 makes the team's id, the caller takes it to the other ranks, and then all join. */

@@ -1,5 +1,5 @@
-/* Linear layers. The bias and GELU ride on the product where cuBLASLt offers that, and are kernels of ours where not.
- */
+/* Linear layers. The bias and GELU ride on the product where cuBLASLt offers that,
+   and are kernels of ours where not. */
 #include "kernels/cuda/column_sums.cuh"
 #include "kernels/cuda/matmul.h"
 

@@ -1,5 +1,5 @@
-/* The device's time in each kernel, measured with events when LMPIPE_CUDA_PROFILE is set. Otherwise these do nothing.
- */
+/* The device's time in each kernel, measured with events when LMPIPE_CUDA_PROFILE is set.
+   Otherwise these do nothing. */
 #pragma once
 
 #include "kernels/cuda/gpu.h"

@@ -1,5 +1,5 @@
-/* Checkpoints: safetensors files whose metadata makes them complete and checkable. lmpipe-checkpoint(5) has the format.
- */
+/* Checkpoints: safetensors files whose metadata makes them complete and checkable.
+   lmpipe-checkpoint(5) has the format. */
 #pragma once
 
 #include "ckpt/model_file.h"

@@ -44,6 +44,11 @@ RowScore *job_score(Job *job, const Items *items, Error *err) {
     return scores;
 }
 
+bool job_check_stride(const Job *job, int64_t stride, Error *err) {
+    const long long context = job->file->config.context;
+    return stride <= context || fail_usage(err, "--stride must be at most the model's context, %lld", context);
+}
+
 int64_t job_truncated(const Job *job, const Items *items) {
     int64_t count = 0;
     for (int64_t i = 0; i < items->count; i++) count += item_longest(item_at(items, i)) > job->file->config.context;

@@ -41,6 +41,7 @@ bool job_has_read(Job *job, bool ok, uint64_t checksum, Error *err);
 /* Loads the model for these items alone. Release the scores with free(). */
 RowScore *job_score(Job *job, const Items *items, Error *err);
 
+bool job_check_stride(const Job *job, int64_t stride, Error *err);
 int64_t job_truncated(const Job *job, const Items *items);
 void job_put_accuracy(Job *job, const char *key, int64_t right, int64_t count);
 

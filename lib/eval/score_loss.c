@@ -134,8 +134,7 @@ static bool read_own_shards(LossData *data, const ModelFile *file, const char **
 static bool score_data(const Job *job, const LossData *data, Error *err) {
     Json *result = job->result;
     const int64_t context = job->file->config.context, stride = job->options->stride ? job->options->stride : context;
-    if (stride > context)
-        return fail_usage(err, "--stride must be at most the model's context, %lld", (long long)context);
+    if (!job_check_stride(job, stride, err)) return false;
     if (data->mix.row_length > context)
         return fail(err, "the data holds %s, but the model's context is %lld",
                     row_length_label(data->mix.row_length).text, (long long)context);
@@ -149,7 +148,6 @@ static bool score_data(const Job *job, const LossData *data, Error *err) {
     LossScore score;
     Progress progress = progress_start(30);
     bool ok = loaded_model_new(&loaded, job->file, use, job->ranks->device, err) &&
-
               loss_score(loaded.model, job->ranks, &data->mix, windows, &progress, &score, err);
     loaded_model_free(&loaded);
     if (!ok) return false;

@@ -85,13 +85,11 @@ static bool read_text(Reading *reading, Error *err) {
     reading->stride = job->options->stride && !harness       ? job->options->stride
                       : task_method_is(job->task, "mistral") ? min64(MISTRAL_STRIDE, context)
                                                              : context;
-    if (reading->stride > context)
-        return fail_usage(err, "--stride must be at most the model's context, %lld", (long long)context);
+    if (!job_check_stride(job, reading->stride, err)) return false;
     Buffer file = {0};
     const bool ok = records_load_text(job->path.text, job->task->encoding, &file, err) &&
-                    (tidy_without_end_space(span_without_bom(span_in(&file))).size
-                         ? (harness ? read_articles : read_rows)(reading, lines_of(file.data, file.size), err)
-                         : true);
+                    (!tidy_without_end_space(span_without_bom(span_in(&file))).size ||
+                     (harness ? read_articles : read_rows)(reading, lines_of(file.data, file.size), err));
     buffer_free(&file);
     return ok && (reading->items.count || fail(err, "%s holds no text to score", job->path.text));
 }

@@ -24,8 +24,8 @@ typedef struct {
     Settings settings;
 } Task;
 
-/* `given` is NAME, NAME:METHOD or the path of a task file. `method` may be NULL. It must not move; close it either way.
- */
+/* `given` is NAME, NAME:METHOD or the path of a task file. `method` may be NULL.
+   It must not move; close it either way. */
 bool task_open(Task *task, const char *given, const char *method, Error *err);
 bool task_method_is(const Task *task, const char *method);
 

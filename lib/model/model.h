@@ -110,15 +110,15 @@ bool model_wait(const Model *model, Error *err);
 /* Sends a batch ahead. If the next pass is on that batch, which must not have changed, it does not send it again. */
 void model_stage(Model *model, const Batch *batch);
 
-/* The loss of each of the batch's targets, not weighted, and 0 where its weight is. `hits`, as in ops.h, may be NULL.
- */
+/* The loss of each of the batch's targets, not weighted, and 0 where its weight is.
+   `hits`, as in ops.h, may be NULL. */
 void model_score(Model *model, const Batch *batch, float *losses, float *hits);
 
 /* The losses under dropout. It adds the gradient of the weighted losses' sum to model->gradients. */
 void model_accumulate(Model *model, const Batch *batch, const Noise *noise, float *losses);
 
-/* A packed pass. After it, the final states of its picks may be turned into their targets' losses and hits, or logits.
- */
+/* A packed pass. After it, the final states of its picks may be turned into their targets' losses and hits,
+   or logits. */
 void model_run_packed(Model *model, const Packed *packed);
 void model_packed_losses(Model *model, const Packed *packed, float *losses, float *hits);
 void model_packed_logits(Model *model, const Packed *packed, float *logits);

@@ -48,8 +48,8 @@ static int64_t merge_short(const Bpe *bpe, Span word, int32_t *ids) {
 }
 
 /* The word is a linked list of tokens, each at the place of its first byte. A min-heap holds the merges that were
-   possible when they were pushed, as (rank << 32 | place): the lowest rank comes first, and the leftmost among equals.
- */
+   possible when they were pushed, as (rank << 32 | place): the lowest rank comes first,
+   and the leftmost among equals. */
 typedef struct {
     const Bpe *bpe;
     int32_t *ids;

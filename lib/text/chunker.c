@@ -41,8 +41,8 @@ static bool check_length(const Filling *filling, size_t end, Error *err) {
                           (long long)filling->chunker->line, label_bytes((double)limit).text);
 }
 
-/* Makes pieces of all the text that it can. What lies before `fresh` has been searched already, but for its last bytes.
- */
+/* Makes pieces of all the text that it can.
+   What lies before `fresh` has been searched already, but for its last bytes. */
 static bool cut_pieces(Filling *filling, size_t fresh, Error *err) {
     const TextReader *reader = &filling->chunker->reader;
     const Buffer *text = &filling->chunk->text;

@@ -61,8 +61,8 @@ static bool keep_weights(Saver *saver, int64_t step, Error *err) {
     return ok;
 }
 
-/* The newest has just been written and synced, so a sound one always stays. So does one that turns out to be damaged.
- */
+/* The newest has just been written and synced, so a sound one always stays.
+   So does one that turns out to be damaged. */
 static bool prune(Saver *saver, Error *err) {
     const TrainOptions *options = saver->trainer->options;
     StepList list;

@@ -1,5 +1,5 @@
-/* Every operation against the reference. The sizes fall on and beside the edges of vectors, tiles, blocks and chunks.
- */
+/* Every operation against the reference. The sizes fall on and beside the edges of vectors, tiles,
+   blocks and chunks. */
 #include "tests/ops/harness.h"
 #include "tests/ops/reference.h"
 
@@ -247,9 +247,9 @@ static void cached_attention_in_pieces_equals_attention_on_the_whole(void **stat
     }
 }
 
-/* Every `skip`th token has no weight. */
 static double capped(double logit, float cap) { return cap != 0 ? cap * tanh(logit / cap) : logit; }
 
+/* Every `skip`th token has no weight. */
 static void check_capped_head(LinearShape shape, double logit_size, int64_t skip, float cap) {
     const int64_t tokens = shape.tokens, width = shape.inputs, vocab = shape.outputs;
     describe_case("%ld tokens, width %ld, %ld ids", tokens, width, vocab);

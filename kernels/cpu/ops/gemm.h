@@ -81,8 +81,8 @@ static inline int64_t gemm_prepared_floats(int64_t k, int64_t n) { return (k + 1
 /* For small floats, which are not worth copying. b is by rows, and readable up to a multiple of 32 columns. */
 void gemm_in_cache(Product product);
 
-/* For reals: a few rows of a against b by columns, where reading b is all the work. Its sums are ordered unlike gemm's.
- */
+/* For reals: a few rows of a against b by columns, where reading b is all the work.
+   Its sums are ordered unlike gemm's. */
 void gemm_few_rows(Product product);
 
 /* Copies rows x columns of a matrix of floats into rows of `stride` floats, and zeroes the rest of each. */

@@ -1,5 +1,5 @@
-/* The processor's limits on all the device's threads: the best of a few bursts of multiplying, and of rewriting memory.
- */
+/* The processor's limits on all the device's threads: the best of a few bursts of multiplying,
+   and of rewriting memory. */
 #include "base/memory.h"
 #include "base/progress.h"
 #include "kernels/cpu/ops/kernels.h"

@@ -142,8 +142,8 @@ ALWAYS_INLINE void floats_copy(float *to, const float *from, int64_t count) {
 }
 ALWAYS_INLINE void floats_zero(float *to, int64_t count) { memset(to, 0, (size_t)count * sizeof *to); }
 
-/* Writes the transpose of a SQUARE x SQUARE block. Each round interleaves the first half of the rows with the second.
- */
+/* Writes the transpose of a SQUARE x SQUARE block.
+   Each round interleaves the first half of the rows with the second. */
 #if LANES == 16 && defined __AVX512F__
 enum { SQUARE = 16 };
 #else
