@@ -41,8 +41,11 @@ export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
 # These two run no code that the others do not, so they are not repeated under the sanitizers.
 CLI_TESTS := $(filter-out $(if $(SANITIZE),%/install.bats %/examples.bats),$(wildcard tests/cli/*.bats))
 
-test-programs: programs $(BUILD)/tests/faults.so $(UNIT_TESTS) $(OPS_DRIVER) $(WIDE_MODULE)
-run-tests: $(addprefix run/,$(CLI_TESTS) $(OPS_DRIVER) wide-fp32 wide-bf16 $(UNIT_TESTS))
+# Nor is the stand-in for AVX-512, where the sanitizers watch the real thing.
+WIDE_TESTS := $(if $(and $(SANITIZE),$(shell grep -ls avx512_bf16 /proc/cpuinfo)),,wide-fp32 wide-bf16)
+
+test-programs: programs $(BUILD)/tests/faults.so $(UNIT_TESTS) $(OPS_DRIVER) $(if $(WIDE_TESTS),$(WIDE_MODULE))
+run-tests: $(addprefix run/,$(CLI_TESTS) $(OPS_DRIVER) $(WIDE_TESTS) $(UNIT_TESTS))
 
 run/%.bats: test-programs
 	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure $*.bats

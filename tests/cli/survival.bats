@@ -29,7 +29,7 @@ steps_in() { find "$1" -maxdepth 1 -name "${2:-step}_*.bin" | sed 's/.*_//; s/\.
 
 @test "each write, fsync and rename may fail, and no earlier checkpoint is lost" {
     make_data
-    run=(train -q --shards data "${SMALL[@]}" --steps 4 --ckpt-every 1 --keep 1 --keep-weights --val-every 0)
+    run=(train -q --shards data "${SMALL[@]}" --layers 1 --no-bias --steps 4 --ckpt-every 1 --keep 1 --keep-weights --val-every 0)
     "${run[@]}" --ckpt whole && "${run[@]}" --ckpt start --stop-after 2
     for call in write fsync rename; do
         for ((n = 1; ; n++)); do

@@ -7,7 +7,7 @@ sim_objects = $(patsubst %,$(BUILD)/obj/sim/%.o,$1)
 SIM_OBJECTS := $(call sim_objects,$(CUDA_SOURCES) $(filter-out tests/sim/test_%,$(wildcard tests/sim/*.cpp)))
 
 SIM_LANGUAGE := -x c++ -std=c++17 -I. -Ilib -isystem $(CUDA_INCLUDE) -include tests/sim/twins.h
-SIM_COMPILE = $(CXX) $(SIM_LANGUAGE) -O2 -g -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-math-errno -MMD -MP \
+SIM_COMPILE = $(CXX) $(SIM_LANGUAGE) -O2 -g1 -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-math-errno -MMD -MP \
               -Wall -Wextra -Wno-unused-parameter -Wno-unknown-pragmas -Wno-missing-field-initializers $(if $(WERROR),-Werror)
 SIM_LINK = $(CXX) -pthread -Wl,--wrap=dlopen,--wrap=dlsym,--enable-new-dtags,-rpath,$(dir $(CUDA_INCLUDE))lib
 
