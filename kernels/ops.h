@@ -61,6 +61,10 @@ typedef struct {
 
 typedef enum { ACTIVATION_NONE, ACTIVATION_GELU_TANH, ACTIVATION_GELU, ACTIVATION_RELU_SQUARED } Activation;
 
+/* The tanh form: GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
+#define GELU_LINEAR 1.59576912F
+#define GELU_CUBIC (GELU_LINEAR * 0.044715F)
+
 /* out = activation(in weight^T + bias) */
 typedef struct {
     void *out;          /* (N, outputs) */
@@ -360,7 +364,7 @@ typedef struct {
 
 /* A back end that is loaded with dlopen exports one DeviceModule under this name. */
 #define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
-enum { DEVICE_MODULE_VERSION = 5 }; /* rises with every change to this file */
+enum { DEVICE_MODULE_VERSION = 5 }; /* rises with every change to the types in this file */
 
 typedef struct {
     int version;

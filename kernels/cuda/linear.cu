@@ -5,9 +5,6 @@
 
 namespace {
 
-/* The tanh form: GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
-constexpr float GELU_LINEAR = 1.59576912F, GELU_CUBIC = GELU_LINEAR * 0.044715F;
-
 /* activation(x) / x */
 INLINE float gate_of(float x, Activation form) {
     if (form == ACTIVATION_RELU_SQUARED) return (x < 0 ? 0 : x);

@@ -36,24 +36,14 @@ static const Option KEYS[] = {
     {0},
 };
 
-static const EmbeddedFile *built_in(const char *name) {
-    const EmbeddedFile *file = TASK_FILES;
-    while (file->name && strcmp(file->name, name) != 0) file++;
-    return file->name ? file : NULL;
-}
-
 static bool read_settings(Task *task, const char *method, Error *err) {
     const char *given = task->source.text;
-    const EmbeddedFile *file = method ? built_in(path_of("%s-%s", given, method).text) : NULL;
-    if (!file) file = built_in(given);
+    const EmbeddedFile *file = method ? embedded_find(TASK_FILES, path_of("%s-%s", given, method).text) : NULL;
+    if (!file) file = embedded_find(TASK_FILES, given);
     task->built_in = file != NULL;
     if (file) return settings_from_text(&task->settings, KEYS, file->name, file->text, err);
     if (strpbrk(given, "/.") || path_exists(given)) return settings_from_file(&task->settings, KEYS, given, err);
-    Label nearest = {""};
-    for (file = TASK_FILES; file->name; file++) consider_word(given, file->name, &nearest);
-    fail_usage(err, "there is no task '%s'; ", given);
-    if (*nearest.text) fail_more(err, "did you mean %s? ", nearest.text);
-    return fail_more(err, "--task list shows them");
+    return embedded_refuse(TASK_FILES, "task", given, err);
 }
 
 static bool check_lines(const Task *task, Error *err) {

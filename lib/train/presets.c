@@ -9,15 +9,9 @@
 extern const EmbeddedFile PRESET_FILES[];
 
 static bool read_one(Settings *settings, const char *name, Error *err) {
-    Label nearest = {""};
-    for (const EmbeddedFile *file = PRESET_FILES; file->name; file++) {
-        if (strcmp(file->name, name) == 0)
-            return settings_from_text(settings, TRAIN_OPTIONS, file->name, file->text, err);
-        consider_word(name, file->name, &nearest);
-    }
-    fail_usage(err, "there is no preset '%s'; ", name);
-    if (*nearest.text) fail_more(err, "did you mean %s? ", nearest.text);
-    return fail_more(err, "--preset list shows them");
+    const EmbeddedFile *file = embedded_find(PRESET_FILES, name);
+    return file ? settings_from_text(settings, TRAIN_OPTIONS, file->name, file->text, err)
+                : embedded_refuse(PRESET_FILES, "preset", name, err);
 }
 
 bool preset_read(Settings chain[PRESET_DEPTH], const char *name, Error *err) {

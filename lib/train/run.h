@@ -46,6 +46,7 @@ bool run_check_folder(const Run *run, Error *err);
 
 /* Creates and locks the folder, saves the config and the first batch, and opens the log and the metrics. */
 bool run_open_folder(Run *run, Error *err);
+
 /* Finds out now whether the tasks have their data, and the prompts can be used. */
 bool run_check_monitors(Run *run, Error *err);
 

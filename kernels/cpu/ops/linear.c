@@ -7,10 +7,6 @@ enum { FEW_TOKENS = 4, FEW_COLUMNS = 4096 }; /* and the most columns in a part o
 
 enum { BIAS_COLUMNS = 256 };
 
-/* The tanh form: GELU(x) = x (1 + tanh u) / 2 = x sigmoid(2u), where 2u = x (GELU_LINEAR + GELU_CUBIC x^2). */
-#define GELU_LINEAR ((float)(M_2_SQRTPI * M_SQRT2))
-#define GELU_CUBIC (GELU_LINEAR * 0.044715F)
-
 /* The share of the normal distribution below x, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun. */
 ALWAYS_INLINE Vec normal_share(Vec x) {
     const Vec t = 1 / (1 + (float)(0.3275911 * M_SQRT1_2) * vec_max(x, -x));

@@ -1,6 +1,6 @@
 /* Vectors of floats. This folder is compiled once per instruction set and kind of real, with -DISA=name and
-   -DLANES=width, and only this file and reals.h differ between those builds. Vec is the compiler's vector type, so + -
-   * / work on it, with a scalar on either side too. */
+   -DLANES=width, and only this file and reals.h differ between those builds. Vec is the compiler's vector type, so the
+   arithmetic operators work on it, with a scalar on either side too. */
 #pragma once
 
 #include <math.h>
