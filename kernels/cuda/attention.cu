@@ -46,12 +46,14 @@ void forward(Gpu *gpu, const AttentionArgs &args) {
 
 void gpu_attention(Device *device, const Attention *op) {
     Gpu *gpu = gpu_of(device);
+    if (hopper_attend(gpu, *op, /*grad=*/nullptr)) return;
     if (cudnn_attend(gpu, *op, /*grad=*/nullptr)) return;
     forward(gpu, {.op = *op, .dropout = mask_of(gpu, op->dropout).dropout});
 }
 
 void gpu_attention_backward(Device *device, const Attention *op, const AttentionGrad *grad) {
     Gpu *gpu = gpu_of(device);
+    if (hopper_attend(gpu, *op, grad)) return;
     if (cudnn_attend(gpu, *op, grad)) return;
     const AttentionArgs args = {.op = *op,
                                 .grad = *grad,
@@ -81,7 +83,7 @@ void gpu_attention_cached(Device *device, const Attention *op, const KVCache *ca
         forward(gpu, args);
 }
 
-/* The deltas. */
+/* The deltas, and on Hopper the logsumexps beside them. */
 int64_t attention_workspace(const Extent *extent) {
-    return extent->backward ? extent->tokens * extent->heads * (int64_t)sizeof(float) : 0;
+    return extent->backward ? 2 * extent->tokens * extent->heads * (int64_t)sizeof(float) : 0;
 }

@@ -176,6 +176,10 @@ template <typename Stored> struct CachedHead {
     }
 };
 
+/* With wgmma: the backward pass, or without `grad` the forward one. Where that does not apply, it returns false, and
+   the work is still to do. */
+bool hopper_attend(Gpu *gpu, const Attention &op, const AttentionGrad *grad);
+
 /* On tensor cores, in 16 bits, for head sizes 32, 64 and 128. */
 bool flash_applies(const Gpu *gpu, int64_t head_size);
 void flash_forward(Gpu *gpu, const AttentionArgs &args);

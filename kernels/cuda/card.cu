@@ -109,6 +109,7 @@ bool card_open(Gpu *gpu, const DeviceRequest *request) {
     /* A new card may be running PTX that was written for an old one. */
     const bool has_bf16 = code.ptxVersion >= 80;
     gpu->has_tensor_code = has_bf16;
+    gpu->has_hopper_code = gpu->capability == 90 && code.ptxVersion == 90 && gpu->shared_bytes >= HOPPER_SHARED_BYTES;
     gpu->precision = wanted;
     if (wanted == PRECISION_AUTO) gpu->precision = has_bf16 ? PRECISION_BF16 : PRECISION_FP32;
     const Label precision = choice_word(TRAINING_PRECISION_CHOICES, gpu->precision);

@@ -43,14 +43,15 @@ cuda: $(CUDA_MODULE)
 
 CUDA_ARCH ?= $(foreach arch,70 75 80 86 89 90 100 120,$(if $(filter compute_$(arch),$(CUDA_KNOWN)),$(arch)))
 CUDA_KNOWN := $(shell $(NVCC) --list-gpu-arch)
-CUDA_CODE := $(foreach arch,$(CUDA_ARCH),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
+# Hopper's wgmma needs sm_90a, whose machine code runs on the same cards as sm_90's.
+CUDA_CODE := $(foreach arch,$(CUDA_ARCH:90=90a),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
              -gencode=arch=compute_$(lastword $(CUDA_ARCH)),code=compute_$(lastword $(CUDA_ARCH)) -Wno-deprecated-gpu-targets
 CUDA_STAMP := $(CUDA_OBJECTS)/for-$(subst $() ,-,$(strip $(CUDA_ARCH)))
 
 # Under WERROR, a kernel that spills registers or keeps anything in local memory fails the build.
 CUDA_STRICT := -Werror=all-warnings -Xcompiler=-Werror -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
 CUDA_FLAGS := -std=c++17 -O2 -I. -Ilib $(CUDA_CODE) $(if $(WERROR),$(CUDA_STRICT)) \
-              -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra,-Wno-unused-parameter,-Wno-missing-field-initializers
+              -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra,-Wno-unused-parameter,-Wno-missing-field-initializers,-Wno-psabi
 
 .PHONY: $(call if_missing,$(CUDA_STAMP))
 $(CUDA_STAMP):

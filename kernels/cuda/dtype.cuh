@@ -67,6 +67,14 @@ template <typename Stored, int COUNT> struct Pack {
         return product;
     }
 
+    /* Eight elements of a 16-bit dtype. */
+    static INLINE Pack from_bits(uint4 bits) {
+        const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+        Pack pack;
+        unrolled_for (int i = 0; i < SIZE; i++) pack[i] = half_of_pair<Dtype>(pairs[i / 2], i % 2);
+        return pack;
+    }
+
     static INLINE Pack load(const void *array, int64_t at) {
         const Dtype *from = static_cast<const Dtype *>(array) + at;
         Pack pack;
@@ -81,9 +89,7 @@ template <typename Stored, int COUNT> struct Pack {
                 pack[i + 3] = four.w;
             }
         } else {
-            const uint4 bits = *(const uint4 *)from;
-            const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
-            unrolled_for (int i = 0; i < SIZE; i++) pack[i] = half_of_pair<Dtype>(pairs[i / 2], i % 2);
+            pack = from_bits(*(const uint4 *)from);
         }
         return pack;
     }

@@ -97,6 +97,7 @@ void try_flash_attention(Experiment &experiment);
 void try_decode(Experiment &experiment);
 void try_cudnn(Experiment &experiment);
 void try_cudnn_gqa(Experiment &experiment);
+void try_hopper_attention(Experiment &experiment);
 
 /* experiments_layers.cpp */
 void try_bias_epilogue(Experiment &experiment);
@@ -106,3 +107,5 @@ void try_fused_qkv(Experiment &experiment);
 void try_held_logits(Experiment &experiment);
 void try_fast_accumulation(Experiment &experiment);
 void try_fp8(Experiment &experiment);
+void try_hopper_mlp(Experiment &experiment);
+void try_hopper_head(Experiment &experiment);

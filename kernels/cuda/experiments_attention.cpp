@@ -2,6 +2,7 @@
 
 #include <array>
 #include <math.h>
+#include <utility>
 
 namespace {
 
@@ -120,3 +121,12 @@ void try_flash_attention(Experiment &experiment) {
 
 void try_cudnn(Experiment &experiment) { attend_with_cudnn(experiment, CUDNN_ATTENTION, 2); }
 void try_cudnn_gqa(Experiment &experiment) { attend_with_cudnn(experiment, CUDNN_GQA, 4); }
+
+/* The tiles are more than a block owns. cuDNN would have to compile the shape, so our other kernel is the twin. */
+void try_hopper_attention(Experiment &experiment) {
+    const bool has_cudnn = std::exchange(experiment.gpu->fast[CUDNN_ATTENTION], false);
+    experiment.shape = "1 row of 320, 2 heads of 64 on 1 KV head";
+    attend_both_ways(experiment,
+                     {.rows = 1, .length = 320, .heads = 2, .kv_heads = 1, .head_size = 64, .scale = 0.25F});
+    experiment.gpu->fast[CUDNN_ATTENTION] = has_cudnn;
+}

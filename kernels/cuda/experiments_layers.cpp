@@ -1,6 +1,7 @@
 #include "kernels/cuda/experiment.h"
 
 #include <array>
+#include <math.h>
 
 namespace {
 
@@ -90,7 +91,8 @@ void mlp_both_ways(Experiment &experiment, Activation activation) {
     Gpu *gpu = experiment.gpu;
     const bool is_gated = activation == ACTIVATION_NONE;
     const int64_t up_width = is_gated ? 2 * WIDE : WIDE;
-    experiment.shape = std::string("136 tokens, 64 to 128 to 64, ") + (is_gated ? "SwiGLU" : "GELU");
+    const char *const name = activation == ACTIVATION_RELU_SQUARED ? "squared ReLU" : "GELU";
+    experiment.shape = std::string("136 tokens, 64 to 128 to 64, ") + (is_gated ? "SwiGLU" : name);
     void *pre_activation = experiment.output("pre_activation", TOKENS * up_width);
     void *hidden = experiment.scratch(TOKENS * WIDE);
     const Norm norm = {.out = experiment.scratch(TOKENS * NARROW),
@@ -147,6 +149,25 @@ void one_layer(Experiment &experiment, const void *in, Activation activation) {
     gpu_linear(experiment.gpu, &op);
 }
 
+/* `op` has its width, vocabulary and cap. The logits' deviation is 1. */
+void head_both_ways(Experiment &experiment, Head op) {
+    constexpr int64_t HEAD_TOKENS = 2;
+    const int64_t weights = round_up(op.vocab, VOCAB_MULTIPLE) * op.width;
+    const std::array<int32_t, HEAD_TOKENS> targets = {7, (int32_t)op.vocab - 1};
+    experiment.shape = "2 tokens, " + std::to_string(op.vocab) + " ids" + (op.cap != 0 ? ", with a soft cap" : "");
+    op.tokens = HEAD_TOKENS;
+    op.in = experiment.input(op.tokens * op.width, 1);
+    op.weight = experiment.input(weights, 1 / sqrt((double)op.width));
+    const HeadLoss loss = {.losses = experiment.floats(op.tokens),
+                           .targets = (const int32_t *)experiment.copy(targets),
+                           .weights = (const float *)experiment.copy(std::array<float, HEAD_TOKENS>{1, 2}),
+                           .d_in = experiment.output("d_in", op.tokens * op.width),
+                           .d_weight = experiment.floats(weights)};
+    gpu_head_loss(experiment.gpu, &op, &loss);
+    experiment.output_floats("losses", loss.losses, op.tokens);
+    experiment.output_floats("d_weight", loss.d_weight, weights);
+}
+
 } // namespace
 
 void try_bias_epilogue(Experiment &experiment) {
@@ -171,24 +192,17 @@ void try_fused_qkv(Experiment &experiment) {
 }
 
 /* A row takes more shared memory than a block has without asking. */
-void try_held_logits(Experiment &experiment) {
-    const int64_t tokens = 2;
-    const int64_t width = 8;
-    const int64_t vocab = 25001;
-    const int64_t weights = round_up(vocab, VOCAB_MULTIPLE) * width;
-    experiment.shape = "2 tokens, 25,001 ids";
-    const Head op = {.in = experiment.input(tokens * width, 1),
-                     .weight = experiment.input(weights, 1),
-                     .tokens = tokens,
-                     .width = width,
-                     .vocab = vocab};
-    const HeadLoss loss = {.losses = experiment.floats(tokens),
-                           .targets = (const int32_t *)experiment.copy(std::array<int32_t, tokens>{7, vocab - 1}),
-                           .weights = (const float *)experiment.copy(std::array<float, tokens>{1, 2}),
-                           .d_in = experiment.output("d_in", tokens * width),
-                           .d_weight = experiment.floats(weights)};
-    gpu_head_loss(experiment.gpu, &op, &loss);
-    experiment.output_floats("losses", loss.losses, tokens);
+void try_held_logits(Experiment &experiment) { head_both_ways(experiment, {.width = 8, .vocab = 25001}); }
+
+void try_hopper_mlp(Experiment &experiment) {
+    mlp_both_ways(experiment, ACTIVATION_GELU_TANH);
+    mlp_both_ways(experiment, ACTIVATION_RELU_SQUARED);
+}
+
+/* The vocabulary is more than one tile. */
+void try_hopper_head(Experiment &experiment) {
+    head_both_ways(experiment, {.width = 72, .vocab = 300});
+    head_both_ways(experiment, {.width = 72, .vocab = 300, .cap = 3});
 }
 
 void try_fast_accumulation(Experiment &experiment) {

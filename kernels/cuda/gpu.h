@@ -26,11 +26,18 @@ enum FastPath {
     FAST_ACCUMULATION, /* FP8's forward GEMMs leave their sums in the tensor cores, which keep fewer bits */
     CUDNN_ATTENTION,
     CUDNN_GQA, /* where heads share keys and values; it counts only while CUDNN_ATTENTION is on */
+    HOPPER_MLP,
+    HOPPER_HEAD,
+    HOPPER_ATTENTION,
     FAST_PATHS
 };
 
 /* Their words in LMPIPE_CUDA_OFF, in that order. */
-#define FAST_PATH_WORDS "flash|decode|epilogues|gelu|bgrad|norm|qkv|logits|fast-accum|cudnn|gqa"
+#define FAST_PATH_WORDS                                                                                                \
+    "flash|decode|epilogues|gelu|bgrad|norm|qkv|logits|fast-accum|cudnn|gqa|hopper-mlp|hopper-head|hopper-attention"
+
+/* What a block may have on that card. */
+constexpr size_t HOPPER_SHARED_BYTES = 227 << 10;
 
 struct Staging;
 struct Matmuls;
@@ -46,6 +53,7 @@ struct Gpu : Device {
     size_t shared_bytes;  /* the most that a block may have */
     bool any_order;       /* as in DeviceRequest */
     bool has_tensor_code; /* the code that it runs was built for sm_80 or later */
+    bool has_hopper_code; /* it was built for sm_90a */
     bool fast[FAST_PATHS];
     decltype(DeviceRequest::warn) warn;
 

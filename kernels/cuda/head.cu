@@ -1,8 +1,7 @@
 /* The output layer and its loss, a chunk of tokens at a time. A chunk's logits become their own gradient in place.
 
    Losses alone come from float logits: a trained GPT-2's lie near -100, where bf16 steps by a half. */
-#include "kernels/cuda/matmul.h"
-#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/head.cuh"
 
 #include <float.h>
 
@@ -20,11 +19,6 @@ int64_t chunk_tokens(int64_t padded_vocab, size_t logit_size) {
     int64_t tokens = MAX_CHUNK_TOKENS;
     while (tokens * padded_vocab * logit_size > MAX_CHUNK_BYTES) tokens /= 2;
     return tokens;
-}
-
-/* cap tanh(logit / cap), with tanh x = 2 sigmoid(2x) - 1. A cap of 0 is none. */
-INLINE float soft_cap(float logit, float cap) {
-    return cap != 0 ? 2 * cap * fast_sigmoid(logit * (2 / cap)) - cap : logit;
 }
 
 __global__ void cap_logits(float *logits, int64_t count, float cap) {
@@ -84,14 +78,13 @@ __global__ void __launch_bounds__(MAX_THREADS)
     if (threadIdx.x == 0 && loss.hits) loss.hits[token] = target_logit == row_max;
 
     const float factor = weight / row_sum;
-    const float inverse_cap_squared = cap != 0 ? 1 / (cap * cap) : 0;
     for (int id = begin; loss.d_in && id < padded; id += stride) {
         P x = load(id);
         unrolled_for (int i = 0; i < P::SIZE; i++) {
             const float logit = soft_cap(x[i], cap);
             if (id + i < vocab) {
                 const float d_capped = factor * fast_exp(logit - row_max) - (id + i == target ? weight : 0);
-                x[i] = d_capped * (1 - inverse_cap_squared * logit * logit);
+                x[i] = d_capped * soft_cap_derivative(logit, cap);
             } else {
                 x[i] = 0;
             }
@@ -124,6 +117,9 @@ template <typename Logit> void score_chunks(Gpu *gpu, const Head &op, const Head
                                .d_in = all.d_in ? static_cast<char *>(all.d_in) + offset : nullptr,
                                .d_weight = all.d_weight,
                                .hits = all.hits ? all.hits + first : nullptr};
+        const Head part = {
+            .in = in, .weight = op.weight, .tokens = layer.tokens, .width = op.width, .vocab = op.vocab, .cap = op.cap};
+        if (hopper_head(gpu, part, loss)) continue;
         matmul(gpu, "head", forward_gemm(logits, in, op.weight, layer, loss.d_in ? STORE_DTYPE : STORE_FLOATS));
         const int64_t logit_bytes = layer.tokens * padded * (int64_t)sizeof(Logit);
         const Grid grid = {
@@ -156,8 +152,9 @@ void gpu_head_logits(Device *device, const Head *op, float *logits) {
 /* A chunk of logits, which are floats for the losses alone and are in the dtype for training. */
 int64_t head_workspace(const Device *device, const Extent *extent) {
     const int64_t padded = round_up(extent->vocab, VOCAB_MULTIPLE);
-    const auto bytes = [&](size_t size) {
-        return min64(extent->tokens, chunk_tokens(padded, size)) * padded * (int64_t)size;
-    };
-    return max64(bytes(sizeof(float)), bytes(device->dtype_size));
+    const int64_t scored = min64(extent->tokens, chunk_tokens(padded, sizeof(float)));
+    const int64_t trained = extent->backward ? min64(extent->tokens, chunk_tokens(padded, device->dtype_size)) : 0;
+    const int64_t beside_logits = hopper_head_workspace(device, trained, extent->width, padded);
+    return max64(scored * padded * (int64_t)sizeof(float),
+                 trained * padded * (int64_t)device->dtype_size + beside_logits);
 }

@@ -14,6 +14,7 @@ struct Grid {
     int64_t blocks;
     int threads = BLOCK;
     size_t shared_bytes = 0;
+    int cluster = 1; /* blocks that run together, and can reach each other's shared memory */
 };
 
 /* A thread for each of `count` items, and a few over. thread_item tells a thread which is its own. */
@@ -36,7 +37,7 @@ void launch(Gpu *gpu, const Task &task, Grid grid, Arguments... arguments) {
     }
     if (gpu->failed || !grid.blocks) return;
     submit(gpu, task, [=] {
-        return cause_of(start_kernel<Kernel>((unsigned)grid.blocks, (unsigned)grid.threads, grid.shared_bytes,
-                                             gpu->stream, arguments...));
+        return cause_of(start_kernel<Kernel>((unsigned)grid.blocks, (unsigned)grid.threads, (unsigned)grid.cluster,
+                                             grid.shared_bytes, gpu->stream, arguments...));
     });
 }

@@ -1,24 +1,10 @@
 /* Linear layers. The bias, GELU and the bias's gradient are epilogues of the GEMMs where cuBLASLt offers that, and are
    kernels of ours where it does not. d_weight and d_bias are added to, and d_in is overwritten. */
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/matmul.h"
 
 namespace {
-
-/* activation(x) / x */
-INLINE float activation_gate(float x, Activation activation) {
-    if (activation == ACTIVATION_RELU_SQUARED) return x < 0 ? 0 : x;
-    if (activation == ACTIVATION_GELU) return (1 + erff(x * (float)M_SQRT1_2)) / 2;
-    return fast_sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x));
-}
-
-/* GELU_LINEAR / 4 is 1 / sqrt(2 pi), the factor of the normal density. */
-INLINE float activation_derivative(float x, Activation activation) {
-    const float gate = activation_gate(x, activation);
-    if (activation == ACTIVATION_RELU_SQUARED) return 2 * gate;
-    if (activation == ACTIVATION_GELU) return gate + x * fast_exp(x * x / -2) * (GELU_LINEAR / 4);
-    return gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x);
-}
 
 template <typename Packed> struct Biased {
     using P = Packed;
@@ -91,6 +77,7 @@ void matmul_with_bias(Gpu *gpu, const Gemm &gemm, const void *bias) {
 
 void linear_in_dtype(Gpu *gpu, const Linear *op) {
     Gemm gemm = forward_gemm(op->out, op->in, op->weight, shape_of(op));
+    if (hopper_linear(gpu, gemm, *op)) return;
     const Epilogue gelu = {.bias = op->bias, .gelu = GELU, .pre_activation = op->pre_activation};
     if (has_library_gelu(op) && matmul_fused(gpu, "linear", gemm, gelu)) return;
     const bool activates = op->activation != ACTIVATION_NONE;
@@ -119,6 +106,7 @@ void parameter_gradients(Gpu *gpu, const Linear *op, const LinearGrad *grad) {
 void input_gradient(Gpu *gpu, const Linear *op, const LinearGrad *grad) {
     const Gemm gemm = input_gradient_gemm(grad->d_in, grad->d_out, op->weight, shape_of(op));
     const Linear *source = grad->source;
+    if (source && hopper_input_gradient(gpu, gemm, *source)) return;
     if (source && has_library_gelu(source)) {
         const Epilogue epilogue = {.gelu = GELU_DERIVATIVE, .pre_activation = source->pre_activation};
         if (matmul_fused(gpu, "linear: d_in", gemm, epilogue)) return;

@@ -76,3 +76,8 @@ void matmul(Gpu *gpu, const char *name, const Gemm &gemm);
 
 /* Does nothing, and returns false, where the epilogue is not offered. */
 bool matmul_fused(Gpu *gpu, const char *name, const Gemm &gemm, const Epilogue &epilogue);
+
+/* linear_hopper.cu: a layer's forward GEMM with its bias and activation, and the next layer's input_gradient_gemm with
+   that activation's derivative. Each does nothing, and returns false, where it does not apply. */
+bool hopper_linear(Gpu *gpu, const Gemm &gemm, const Linear &op);
+bool hopper_input_gradient(Gpu *gpu, const Gemm &gemm, const Linear &source);

@@ -128,6 +128,9 @@ bool choose_fast_paths(Gpu *gpu) {
     if (gpu->dtype_size != 2 || !gpu->has_tensor_code) gpu->fast[FLASH_ATTENTION] = false;
     if (!gpu->has_tensor_code) gpu->fast[HELD_LOGITS] = false; /* It needs cp.async. */
     if (!gpu->fp8) gpu->fast[FAST_ACCUMULATION] = false;
+    if (!gpu->has_hopper_code || gpu->precision != PRECISION_BF16) {
+        for (const FastPath path : {HOPPER_MLP, HOPPER_HEAD, HOPPER_ATTENTION}) gpu->fast[path] = false;
+    }
     return true;
 }
 

@@ -7,9 +7,17 @@
 #include <stdint.h>
 
 template <auto Kernel, typename... Arguments>
-cudaError_t start_kernel(unsigned blocks, unsigned threads, size_t shared_bytes, cudaStream_t stream,
+cudaError_t start_kernel(unsigned blocks, unsigned threads, unsigned cluster, size_t shared_bytes, cudaStream_t stream,
                          Arguments... arguments) {
-    Kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...);
+    cudaLaunchAttribute clustered = {.id = cudaLaunchAttributeClusterDimension};
+    clustered.val.clusterDim = {.x = cluster, .y = 1, .z = 1};
+    const cudaLaunchConfig_t config = {.gridDim = blocks,
+                                       .blockDim = threads,
+                                       .dynamicSmemBytes = shared_bytes,
+                                       .stream = stream,
+                                       .attrs = &clustered,
+                                       .numAttrs = cluster > 1 ? 1U : 0U};
+    cudaLaunchKernelEx(&config, Kernel, arguments...);
     return cudaGetLastError();
 }
 

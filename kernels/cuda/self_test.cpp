@@ -27,7 +27,10 @@ const Trial TRIALS[FAST_PATHS] = {{.name = "flash attention", .run = try_flash_a
                                   {.name = "cross-entropy from shared memory", .run = try_held_logits},
                                   {.name = "FP8's fast accumulation", .run = try_fast_accumulation},
                                   {.name = "cuDNN's attention", .run = try_cudnn},
-                                  {.name = "cuDNN's attention with shared keys and values", .run = try_cudnn_gqa}};
+                                  {.name = "cuDNN's attention with shared keys and values", .run = try_cudnn_gqa},
+                                  {.name = "the MLP's GEMMs for Hopper", .run = try_hopper_mlp},
+                                  {.name = "the output layer for Hopper", .run = try_hopper_head},
+                                  {.name = "attention for Hopper", .run = try_hopper_attention}};
 
 /* As a share of an array's largest value. */
 double allowed_difference(Precision precision) {

@@ -52,40 +52,51 @@ class Block(nn.Module):
         return stream + self.mlp(stream)
 
 
+class Trainer:
+    def __init__(self, layers: int, heads: int, width: int, context: int, compiled: bool) -> None:
+        self.compiled = compiled
+        self.device = "cuda" if compiled and torch.cuda.is_available() else "cpu"
+        self.tokens = nn.Embedding(VOCABULARY, width).to(self.device)
+        self.positions = nn.Embedding(context, width).to(self.device)
+        self.body = nn.Sequential(*(Block(heads, width) for _ in range(layers)), nn.LayerNorm(width)).to(self.device)
+        self.parameters = [self.tokens.weight, self.positions.weight, *self.body.parameters()]
+        matrices, vectors = ([p for p in self.parameters if p.dim() == rank] for rank in (2, 1))
+        for matrix in matrices:
+            nn.init.normal_(matrix, std=0.02)
+        groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
+        self.optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)
+        self.forward = torch.compile(self.loss_of) if compiled else self.loss_of
+
+    def loss_of(self, ids: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.compiled):
+            hidden = self.body(self.tokens(ids[:, :-1]) + self.positions.weight[: ids.shape[1] - 1])
+            logits = functional.linear(hidden, self.tokens.weight)
+            return functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+
+    def step(self, micro_batches: torch.Tensor) -> float:
+        """Takes (micro-batches, rows, length + 1) ids, waits for the device, and returns the loss."""
+        total = torch.zeros((), device=self.device)
+        for ids in micro_batches:
+            loss = self.forward(ids) / len(micro_batches)
+            loss.backward()
+            total += loss.detach()
+        nn.utils.clip_grad_norm_(self.parameters, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return total.item()
+
+
 def main() -> None:
     layers, heads, width, context, rows, length, steps, threads = map(int, sys.argv[2:])
-    compiled = sys.argv[1] == "compiled"
-    device = "cuda" if compiled and torch.cuda.is_available() else "cpu"
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     if sys.argv[1] == "onednn":
         functional.linear = lambda x, weight, bias=None: OneDnnLinear.apply(x, weight, bias)
-    tokens, positions = nn.Embedding(VOCABULARY, width).to(device), nn.Embedding(context, width).to(device)
-    body = nn.Sequential(*(Block(heads, width) for _ in range(layers)), nn.LayerNorm(width)).to(device)
-    parameters = [tokens.weight, positions.weight, *body.parameters()]
-    matrices, vectors = ([p for p in parameters if p.dim() == rank] for rank in (2, 1))
-    for matrix in matrices:
-        nn.init.normal_(matrix, std=0.02)
-    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
-    optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)
-
-    def loss_of(ids: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=compiled):
-            hidden = body(tokens(ids[:, :-1]) + positions.weight[:length])
-            return functional.cross_entropy(
-                functional.linear(hidden, tokens.weight).flatten(0, 1), ids[:, 1:].flatten()
-            )
-
-    forward = torch.compile(loss_of) if compiled else loss_of
+    trainer = Trainer(layers, heads, width, context, compiled=sys.argv[1] == "compiled")
     for _ in range(steps):
-        ids = torch.randint(50257, (rows, length + 1), device=device)
+        ids = torch.randint(50257, (1, rows, length + 1), device=trainer.device)
         started = time.perf_counter()
-        loss = forward(ids)
-        loss.backward()
-        nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()  # waits for the device
+        trainer.step(ids)
         print(rows * length / (time.perf_counter() - started))
 
 

@@ -10,7 +10,7 @@ from job import Job
 from machine import Machine
 
 # The timed runs take half a million tokens in a step, and a peer may want a whole micro-batch to validate on.
-TIMED_TOKENS = 2_500_000
+TIMED_TOKENS = 5_000_000
 TIMED_VALIDATION_TOKENS = 200_000
 
 

@@ -24,6 +24,9 @@ PATHS = {
     "logits": ["head_*"],
     "cudnn": ["attention_matches_*"],
     "gqa": ["attention_matches_where_heads_share_*"],
+    "hopper-mlp": ["linear_matches_*"],
+    "hopper-head": ["head_*"],
+    "hopper-attention": ["attention_matches_in_whole_*"],
 }
 PART_OF = {"gelu": "epilogues", "bgrad": "epilogues", "gqa": "cudnn"}
 SECONDS_TO_OPEN = 30

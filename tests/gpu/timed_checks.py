@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import shutil
 import statistics
 import sys
@@ -14,10 +13,11 @@ from pathlib import Path
 import corpus
 from job import Check, Job, Skipped, Stage, flags
 from machine import memory_mib
+from training_checks import LOSS_LIMITS
 
 WARM_STEPS = 2  # These are not timed: the first makes the libraries' plans, and the second captures the graphs.
 NO_SELF_TEST = ["self-test"]  # The fast paths have been checked by now, and cuDNN would take seconds to compile for it.
-TORCH_TRAINER = Path(__file__).resolve().parents[1] / "bench/torch_trainer.py"
+TORCH_PEER = Path(__file__).resolve().with_name("torch_peer.py")
 
 
 def timed_run(job: Job, preset: str) -> dict[str, object]:
@@ -96,34 +96,47 @@ def check_kernels(preset: str, job: Job) -> None:
 
 
 def check_torch(job: Job) -> None:
-    """torch.compile and lmpipe, one after the other, with one micro-batch to a step."""
-    if not importlib.util.find_spec("torch"):
-        raise Skipped("this Python has no PyTorch to compare with")
-    options = one_micro_batch(job, "gpt2")
-    rows = options["micro_batch"]
-    steps = 3 * job.sizes.timed_steps
+    """lmpipe and then torch.compile, from the same weights and rows, with the preset's batch."""
+    if not all(importlib.util.find_spec(package) for package in ("torch", "safetensors")):
+        raise Skipped("this Python has no PyTorch and safetensors to compare with")
     if not job.machine.simulated:  # Without a GPU, the peer would silently time the CPU.
         job.run([sys.executable, "-c", "import torch; torch.zeros(1, device='cuda'); print(torch.__version__)"], {})
-    shape = [options[name] for name in ("layers", "heads", "width", "context")]
-    work = [*shape, rows, options["context"], WARM_STEPS + steps, len(os.sched_getaffinity(0))]
-    rates = job.run([sys.executable, TORCH_TRAINER, "compiled", *work], {}).stdout
-    theirs = statistics.median(float(rate) for rate in rates[WARM_STEPS:])
-    job.measured(f"torch.compile, {rows} x {options['context']}", f"{theirs:,.0f} tokens/s")
-    ours = time_steps(job, options, steps, NO_SELF_TEST).median("tokens_per_s")
-    job.measured("lmpipe", f"{ours:,.0f} tokens/s, which is {ours / theirs:.2f} times that")
+    options = timed_run(job, "gpt2") | {"no_shuffle": True, "ckpt_initial": True, "warmup": 0, "lr": 1e-4}
+    config = plan_of(job, options)["config"]
+    ours = time_steps(job, options, job.sizes.timed_steps, NO_SELF_TEST)
+
+    rows = config["batch-tokens"] // config["context"]
+    fitting = one_micro_batch(job, "gpt2")["micro_batch"]
+    peer = {name: config[name] for name in ("layers", "heads", "batch-tokens")}
+    peer["micro-batch"] = max(count for count in range(1, fitting + 1) if rows % count == 0)
+    peer["initial"] = "out/initial.bin"
+    peer["shard"] = corpus.timed_shards(job.machine) / "train_000000.bin"
+    lines = job.run([sys.executable, TORCH_PEER, *flags(peer), *(step["lr"] for step in ours.steps)], {}).stdout
+    theirs = Timing([json.loads(line) for line in lines], used_mib=None)
+
+    their_speed = theirs.median("tokens_per_s")
+    our_speed = ours.median("tokens_per_s")
+    job.measured(f"torch.compile, in micro-batches of {peer['micro-batch']} rows", f"{their_speed:,.0f} tokens/s")
+    job.measured("lmpipe", f"{our_speed:,.0f} tokens/s, which is {our_speed / their_speed:.2f} times that")
+    if job.machine.simulated:  # Its vocabulary of bytes is mostly padding in the peer.
+        return
+    found, expected = ([step["loss"] for step in run.steps] for run in (ours, theirs))
+    job.expect_close("losses beside PyTorch's in bf16", found, expected, LOSS_LIMITS["bf16"])
 
 
 # Each choice, with the options and the words of LMPIPE_CUDA_OFF that reverse it, under the preset that it bears on.
 SWITCHES = {
     "gpt2": [
-        ("with --no-deterministic", {"no_deterministic": True}, []),
-        *((f"without {word}", {}, [word]) for word in ("cudnn", "gelu", "bgrad", "epilogues", "norm", "logits")),
+        ("without hopper-attention, and with --no-deterministic", {"no_deterministic": True}, ["hopper-attention"]),
+        *((f"without {word}", {}, [word]) for word in ("hopper-mlp", "hopper-head", "hopper-attention", "bgrad")),
+        ("without hopper-mlp and gelu", {}, ["hopper-mlp", "gelu"]),
+        ("without hopper-attention and cudnn", {}, ["hopper-attention", "cudnn"]),
         ("with --tune", {"tune": True}, []),
         ("without graphs", {}, ["graphs"]),
     ],
     "fast": [
         ("without qkv", {}, ["qkv"]),
-        ("without logits", {}, ["logits"]),
+        ("without hopper-head", {}, ["hopper-head"]),
     ],
 }
 

@@ -11,6 +11,7 @@ LOSS_LIMITS = {"bf16": 2e-2, "fp32": 1e-4, "tf32": 2e-3, "fp16": 4e-3}
 # The CPU's runs share the machine with the other checks.
 ON_THE_CPU = {"device": "cpu", "threads": 4}
 
+HOPPER_PATHS = ["hopper-mlp", "hopper-head", "hopper-attention"]
 COMMUNICATOR_TEST = "a_communicator_of_one_gets_its_own_values_back"
 
 
@@ -93,19 +94,36 @@ def check_tuning(job: Job) -> None:
 
 def check_cudnn(job: Job) -> None:
     """cuDNN's attention beside our own, and then again without graphs, since its backward pass must repeat its bits."""
-    installed = job.machine.simulating("cudnn")
+    installed = job.machine.simulating("cudnn") | job.environment(off=["hopper-attention"])
     plan = job.tool("train", {"dry_run": True, "device": "cuda", "gpus": 1}, environment=installed)[0]
     if "with cuDNN" not in plan["device"]:
         raise Skipped("cuDNN is absent, is turned off, or is not used on this card; the heading has its version")
     options = job.sizes.cudnn_rows | {"val_every": 0}
     found = losses(job, "cudnn", options, installed)
     with job.part():
-        ours = losses(job, "ours", options, job.environment(off=["cudnn"]))
+        ours = losses(job, "ours", options, job.environment(off=["hopper-attention", "cudnn"]))
         job.expect_close("losses beside those of our own kernel", found, ours, LOSS_LIMITS["bf16"])
         job.expect(digest(job, "cudnn") != digest(job, "ours"), "the bits are our own kernel's, so cuDNN did not run")
     again = losses(job, "again", options | {"no_graphs": True}, installed)
     job.expect_close("losses beside those of a second run", again, found, 0)
     expect_same_weights(job, "again", "cudnn")
+
+
+def check_hopper(job: Job) -> None:
+    """The kernels for Hopper beside the others, and then again without graphs, since they must repeat their bits."""
+    card = job.machine.simulating("hopper")
+    plan = job.tool("train", {"dry_run": True, "device": "cuda", "gpus": 1}, environment=card)[0]
+    if "(sm_90, bf16)" not in plan["device"]:
+        raise Skipped("this card is no Hopper")
+    options = job.sizes.cudnn_rows | {"head_size": 64, "val_every": 0}
+    found = losses(job, "hopper", options, card)
+    with job.part():
+        others = losses(job, "others", options, job.environment(off=[*HOPPER_PATHS, "cudnn"]))
+        job.expect_close("losses beside those of the other kernels", found, others, LOSS_LIMITS["bf16"])
+        job.expect(digest(job, "hopper") != digest(job, "others"), "the bits are the others', so Hopper's did not run")
+    again = losses(job, "again", options | {"no_graphs": True}, card)
+    job.expect_close("losses beside those of a second run", again, found, 0)
+    expect_same_weights(job, "again", "hopper")
 
 
 def check_nccl(job: Job) -> None:
@@ -133,6 +151,7 @@ CHECKS = [
     Check("loss-curve", Stage.SIDE_BY_SIDE, check_loss_curve),
     Check("fast-preset", Stage.SIDE_BY_SIDE, check_fast_preset),
     Check("cudnn", Stage.SIDE_BY_SIDE, check_cudnn),
+    Check("hopper", Stage.SIDE_BY_SIDE, check_hopper),
     Check("resume", Stage.SIDE_BY_SIDE, check_resume),
     Check("graphs", Stage.SIDE_BY_SIDE, check_graphs),
     Check("tuning", Stage.SIDE_BY_SIDE, check_tuning),

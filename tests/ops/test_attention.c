@@ -124,6 +124,18 @@ static void attention_matches_beside_the_head_sizes_that_have_their_own_kernels(
             (AttentionShape){.rows = 1, .length = 3, .heads = 1, .head_size = head_sizes[i], .scale = 0.125});
 }
 
+/* Hopper's kernels take these. A block there owns two or three tiles, and takes such spans in pairs. */
+static void attention_matches_in_whole_tiles_of_64(void **state) {
+    static const AttentionShape cases[] = {
+        {.rows = 3, .length = 64, .heads = 2, .head_size = 64, .scale = 0.125},
+        {.rows = 2, .length = 128, .heads = 6, .kv_heads = 2, .head_size = 64, .scale = 0.25},
+        {.rows = 2, .length = 192, .heads = 3, .head_size = 64, .scale = 0.125},
+        {.rows = 1, .length = 320, .heads = 4, .kv_heads = 2, .head_size = 64, .scale = 0.125},
+        {.rows = 1, .length = 448, .heads = 3, .head_size = 64, .scale = 0.125},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) check_attention(cases[i]);
+}
+
 /* These take the tiled kernel, and each of the two strip heights of the one on tensor cores. */
 static const int64_t HEAD_SIZES[] = {6, 32, 128};
 
@@ -375,6 +387,7 @@ static void cpu_attention_has_room_for_a_whole_head_on_each_thread(void **state)
 static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(attention_matches_across_many_tiles),
     cmocka_unit_test(attention_matches_beside_the_head_sizes_that_have_their_own_kernels),
+    cmocka_unit_test(attention_matches_in_whole_tiles_of_64),
     cmocka_unit_test(attention_matches_where_heads_share_keys_and_values),
     cmocka_unit_test(attention_matches_within_a_window),
     cmocka_unit_test(attention_matches_within_documents),

@@ -21,15 +21,34 @@ static bool none_is_above(const double *logits, int64_t vocab, int32_t target) {
     return true;
 }
 
-/* Replaces one token's uncapped logits by their gradient, and returns its loss. Training rounds the logits first. */
-static double training_loss(double *logits, HeadCase shape, int32_t target, double weight) {
+/* One token's loss from its uncapped logits, which training may have rounded. With `d_logits`, also their gradient. */
+static double training_loss(double *d_logits, const double *logits, HeadCase shape, int32_t target, double weight,
+                            bool rounded) {
     double *d_capped = test_malloc((size_t)shape.vocab * sizeof *d_capped);
-    for (int64_t id = 0; id < shape.vocab; id++) d_capped[id] = capped(round_to_dtype(logits[id]), shape.cap);
-    const double loss = reference_cross_entropy(d_capped, shape.vocab, target, weight);
     for (int64_t id = 0; id < shape.vocab; id++)
-        logits[id] = d_capped[id] * cap_derivative(round_to_dtype(logits[id]), shape.cap);
+        d_capped[id] = capped(rounded ? round_to_dtype(logits[id]) : logits[id], shape.cap);
+    const double loss = reference_cross_entropy(d_capped, shape.vocab, target, weight);
+    for (int64_t id = 0; d_logits && id < shape.vocab; id++)
+        d_logits[id] = d_capped[id] * cap_derivative(rounded ? round_to_dtype(logits[id]) : logits[id], shape.cap);
     test_free(d_capped);
     return weight != 0 ? loss : 0;
+}
+
+/* A device rounds all of a call's logits or none. Its losses show which. */
+static bool has_rounded_logits(Array losses, const double *logits, HeadCase shape, const int32_t *targets,
+                               const double *weights) {
+    float found[MOST_TOKENS];
+    Error err;
+    device->ops->download(device, found, losses.on_device, (size_t)shape.tokens * sizeof *found);
+    if (!device->ops->wait(device, &err)) return true; /* expect_matches will report it. */
+    double gap_if_rounded = 0;
+    double gap_if_not = 0;
+    for (int64_t t = 0; t < shape.tokens; t++) {
+        const double *row = logits + t * shape.vocab;
+        gap_if_rounded += fabs(found[t] - training_loss(NULL, row, shape, targets[t], weights[t], /*rounded=*/true));
+        gap_if_not += fabs(found[t] - training_loss(NULL, row, shape, targets[t], weights[t], /*rounded=*/false));
+    }
+    return gap_if_rounded <= gap_if_not;
 }
 
 static void check_head(HeadCase shape) {
@@ -78,8 +97,10 @@ static void check_head(HeadCase shape) {
     reference_linear(d_logits, in.host, table.host, NULL, gemm);
     for (int64_t i = 0; i < logits.count; i++) logits.host[i] = capped(d_logits[i], shape.cap);
     expect_matches(logits, after_sum_of(width, EXACT));
+    const bool rounded = has_rounded_logits(losses, d_logits, shape, targets, weights.host);
     for (int64_t t = 0; t < tokens; t++) {
-        losses.host[t] = training_loss(d_logits + t * vocab, shape, targets[t], weights.host[t]);
+        double *row = d_logits + t * vocab;
+        losses.host[t] = training_loss(row, row, shape, targets[t], weights.host[t], rounded);
         if (weights.host[t] == 0) continue;
         hits.host[t] = none_is_above(logits.host + t * vocab, vocab, targets[t]);
         losses_alone.host[t] = reference_cross_entropy(logits.host + t * vocab, vocab, targets[t], 0);
@@ -100,6 +121,7 @@ static void head_gives_logits_losses_and_gradients_without_the_padding(void **st
     check_head((HeadCase){.tokens = 17, .width = 300, .vocab = 241, .logit_size = 2, .unweighted_every = 5});
     check_head((HeadCase){.tokens = 256, .width = 16, .vocab = 480, .logit_size = 2, .unweighted_every = 999});
     check_head((HeadCase){.tokens = 700, .width = 9, .vocab = 515, .logit_size = 2, .unweighted_every = 7});
+    check_head((HeadCase){.tokens = 300, .width = 392, .vocab = 600, .logit_size = 2, .unweighted_every = 7});
     check_head((HeadCase){.tokens = 8200, .width = 8, .vocab = 20, .logit_size = 2, .unweighted_every = 7});
     check_head((HeadCase){.tokens = 19, .width = 12, .vocab = 50257, .logit_size = 3, .unweighted_every = 4});
     check_head((HeadCase){.tokens = 3, .width = 4, .vocab = 151665, .logit_size = 3, .unweighted_every = 9});
@@ -111,6 +133,7 @@ static void head_caps_its_logits_softly(void **state) {
 
 static void head_survives_logits_whose_exponentials_overflow(void **state) {
     check_head((HeadCase){.tokens = 20, .width = 8, .vocab = 1000, .logit_size = 30, .unweighted_every = 99});
+    check_head((HeadCase){.tokens = 9, .width = 8, .vocab = 300, .logit_size = 30, .unweighted_every = 4, .cap = 70});
 }
 
 static void head_with_no_weighted_token_gives_zeros(void **state) {

@@ -61,7 +61,7 @@ static void check_linear_with(LinearShape shape, BiasUse bias_use, Activation ac
                             reference_mask(dropout, i, shape.inputs);
         expect_matches(pre_activation, after_sum_of(shape.inputs, ROUNDED));
     }
-    expect_matches(out, after_sum_of(shape.inputs, biased ? ROUNDED : EXACT));
+    expect_matches(out, after_sum_of(shape.inputs, biased || fused ? ROUNDED : EXACT));
     expect_matches(d_in, after_sum_of(shape.outputs, fused ? ROUNDED : EXACT));
     expect_matches(d_weight, after_sum_of(shape.tokens, EXACT));
     expect_matches(d_bias, after_sum_of(shape.tokens, EXACT));
@@ -87,6 +87,17 @@ static void linear_matches_plain_and_with_bias_and_gelu(void **state) {
     check_linear(530, 21, 101);
     check_linear(13, 790, 300);
     check_linear(96, 128, 384);
+}
+
+/* On Hopper these have ragged tiles both ways, with either side the longer, and more steps along k than stages. */
+static void linear_matches_with_activations_across_many_tiles(void **state) {
+    static const LinearShape shapes[] = {{.tokens = 1, .inputs = 8, .outputs = 8},
+                                         {.tokens = 600, .inputs = 200, .outputs = 392},
+                                         {.tokens = 270, .inputs = 392, .outputs = 584}};
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        check_linear_with(shapes[i], BIAS, ACTIVATION_GELU_TANH);
+        check_linear_with(shapes[i], NO_BIAS, ACTIVATION_RELU_SQUARED);
+    }
 }
 
 static void linear_applies_dropout_after_its_activation(void **state) {
@@ -136,6 +147,7 @@ static void gelu_holds_from_far_below_zero_to_far_above(void **state) {
 
 static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(linear_matches_plain_and_with_bias_and_gelu),
+    cmocka_unit_test(linear_matches_with_activations_across_many_tiles),
     cmocka_unit_test(linear_applies_dropout_after_its_activation),
     cmocka_unit_test(gelu_holds_from_far_below_zero_to_far_above),
 };

@@ -19,4 +19,5 @@ def test_fragment_layouts_are_cutes(tmp_path):
     folders = [here.parents[1], tmp_path / "cutlass_library/source/include", CUDA, f"{CUDA}/cccl"]
     command = ["c++", "-std=c++17", "-w", *(f"-I{folder}" for folder in folders), here / "fragments.cpp"]
     subprocess.run([*command, "-o", tmp_path / "fragments"], check=True)
-    assert subprocess.check_output(tmp_path / "fragments", text=True) == "1024 of 1024\n"
+    # On the host, CuTe complains that it cannot fill in a descriptor's address, which is not compared.
+    assert subprocess.check_output(tmp_path / "fragments", text=True).splitlines()[-1] == "38920 of 38920"

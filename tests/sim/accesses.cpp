@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t WORD = 4;
 constexpr size_t MARGIN = 1 << 20; /* An overrun by less than this is still known to be one of shared memory. */
-alignas(128) char shared[MOST_SHARED_BYTES + MARGIN];
+alignas(1024) char shared[LARGEST_CLUSTER][MOST_SHARED_BYTES + MARGIN];
 size_t shared_bytes;
 
 /* The last write and the last read of each word of shared memory, each as an epoch plus a lane. */
@@ -18,7 +18,7 @@ constexpr uint64_t SEVERAL_LANES = EPOCH - 1;
 struct History {
     uint64_t write, read;
 };
-History histories[MOST_SHARED_BYTES / WORD];
+History cluster_histories[LARGEST_CLUSTER][MOST_SHARED_BYTES / WORD];
 
 /* These two say whether an earlier touch was another thread's, with no barrier between the two since. Both
    rely on unsigned wrap-around to test a range with one comparison, because every access pays for them. */
@@ -26,8 +26,8 @@ bool by_other_warp(uint64_t touch) { return touch - running.block_began < runnin
 bool by_other_lane(uint64_t touch, uint64_t now) { return (touch ^ now) - 1 < EPOCH - 1; }
 
 void check_shared(size_t offset, size_t bytes, Access access) {
-    if (offset + bytes > shared_bytes)
-        return fault(cudaErrorIllegalAddress, "out of bounds: byte %zu of %zu in shared memory", offset, shared_bytes);
+    check_shared_bounds(offset, bytes);
+    History *histories = cluster_histories[cluster_rank()];
     const uint64_t now = running.epoch + threadIdx.x % WARP_SIZE;
     for (History *word = histories + offset / WORD; word <= histories + (offset + bytes - 1) / WORD; word++) {
         const auto [write, read] = *word;
@@ -47,7 +47,14 @@ void check_shared(size_t offset, size_t bytes, Access access) {
 
 void start_shared_memory(size_t bytes) {
     shared_bytes = bytes;
-    memset(shared, POISON, bytes);
+    for (unsigned rank = 0; rank < cluster_size(); rank++) memset(shared[rank], POISON, bytes);
+}
+
+char *shared_memory_of(unsigned rank) { return shared[rank]; }
+
+void check_shared_bounds(size_t offset, size_t bytes) {
+    if (offset > shared_bytes || bytes > shared_bytes - offset)
+        fault(cudaErrorIllegalAddress, "out of bounds: byte %zu of %zu in shared memory", offset, shared_bytes);
 }
 
 bool is_shared(const void *address) { return (uintptr_t)address - (uintptr_t)shared < sizeof shared; }
@@ -55,7 +62,7 @@ bool is_shared(const void *address) { return (uintptr_t)address - (uintptr_t)sha
 void check_access(const void *address, size_t bytes, Access access) {
     const char *at = static_cast<const char *>(address);
     if (!running.active || (at >= running.stack_low && at < running.stack_high)) return;
-    if (is_shared(at)) return check_shared(at - shared, bytes, access);
+    if (is_shared(at)) return check_shared(at - shared[cluster_rank()], bytes, access);
     if (takes_census && is_device(at, bytes)) census_note(at, bytes, access);
     const bool reads_constant = access == READ && at >= __ehdr_start && at < _end;
     if (reads_constant || is_device(at, bytes)) return;
@@ -65,7 +72,7 @@ void check_access(const void *address, size_t bytes, Access access) {
 
 } // namespace sim
 
-void *shared_memory() { return sim::shared; }
+void *shared_memory() { return sim::shared[sim::cluster_rank()]; }
 
 #define ANSWER(name, bytes, access)                                                                                    \
     [[gnu::flatten]] void __tsan_##name(const void *address) { sim::check_access(address, bytes, access); }

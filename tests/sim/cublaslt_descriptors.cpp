@@ -39,6 +39,7 @@ cublasStatus_t destroy(Handle handle, Function real_destroy) {
 extern "C" {
 
 void *__wrap_dlopen(const char *name, int flags) {
+    if (strstr(name, "libcuda.")) return &stand_in;
     if (strstr(name, "nccl")) return sim::setting("no-nccl") ? __real_dlopen("libnccl.so.absent", flags) : &stand_in;
     if (strstr(name, "cudnn")) return sim::setting("cudnn") || sim::setting("ask-cudnn") ? &stand_in : nullptr;
     if (sim::setting("no-cublas")) return __real_dlopen((std::string("absent/") + name).c_str(), flags);
@@ -52,6 +53,7 @@ void *__wrap_dlsym(void *library, const char *wanted) {
     if (strcmp(wanted, "cublasLt" #name) == 0) return (void *)cublasLt##name;
     CUBLASLT_FUNCTIONS(X)
 #undef X
+    if (void *function = sim::driver_function(wanted)) return function;
     return strstr(wanted, "cudnn") ? sim::cudnn_function(wanted) : sim::nccl_function(wanted);
 }
 

@@ -25,6 +25,10 @@ operations() {
     operations bf16
     operations tf32
     operations fp8
+
+    # With two multiprocessors, each of Hopper's blocks takes many tiles.
+    LMPIPE_SIM=hopper,multiprocessors=2,self-test LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/hopper.log "$BUILD/tests/ops-driver" \
+        "$LMPIPE_CUDA_MODULE" bf16 'linear_matches_*' 'head_*' 'attention_matches_in_whole_*'
     for precision in fp32 fp16 bf16 fp8; do
         [[ $precision == fp8 ]] && tests='fp8_*' || tests='linear_applies_*'
         LMPIPE_CUDA_SIMPLE=1 LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/simple.log "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" $precision "$tests"
@@ -36,7 +40,7 @@ operations() {
 
     # The log knows a kernel by its launch, so one that nothing launches is found in the source.
     same "$(grep -ohzP '__global__ void\s+(__launch_bounds__\(.*?\)\s+)?\K\w+' "$ROOT"/kernels/cuda/*.cu* | tr '\0' '\n' | sort)" \
-        "$({ echo probe; grep -oP 'kernel (\{anonymous\}::)?\K\w+' log; } | sort -u)"
+        "$({ echo probe; grep -oP 'kernel (\{anonymous\}::|hopper_\w+::)?\K\w+' log; } | sort -u)"
     (($(tally log "answers of the real cuBLASLt") > 0))
 }
 
@@ -71,6 +75,21 @@ operations() {
     same "$(added 'epilogue 4') $(added 'epilogue 164') $(added 'epilogue 192') $(added 'epilogue 512')" "36 12 12 24"
     same "$(grep tiled_ long | cut -f1 | sort -u)" 0
     same "$(grep flash_ simple | cut -f1 | sort -u)" 0
+}
+
+@test "Hopper's kernels follow the CPU in both presets, and change no bit with graphs or the card's size" {
+    make_data
+    for preset in gpt2 fast; do
+        whole_tiles=(--preset "$preset" --layers 1 --heads 1 --context 128 --batch-tokens 384 --steps 3 --warmup 1 --val-tokens 128)
+        train_small --device cpu --ckpt "cpu-$preset" "${whole_tiles[@]}"
+        LMPIPE_SIM=hopper LMPIPE_SIM_LOG=log on_gpu --ckpt "$preset" "${whole_tiles[@]}"
+        LMPIPE_SIM=hopper,multiprocessors=2 on_gpu --ckpt "small-$preset" "${whole_tiles[@]}" --no-graphs
+        near "$(curve "$preset")" "$(curve "cpu-$preset")" 2e-2
+        same "$(digest "small-$preset")" "$(digest "$preset")"
+    done
+    same "$(grep 'flash_\|cross_entropy<Pack<__nv_bfloat16' log | cut -f1 | sort -u)" 0
+    # shellcheck disable=SC2016 # awk's fields
+    prints_nothing awk -F '\t' '$2 ~ /wgmma_/ { n[$2] += $1 } END { for (k in n) if (!n[k]) print k }' log
 }
 
 @test "a paused run ends with the bits of an unbroken one" {

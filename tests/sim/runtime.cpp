@@ -41,6 +41,9 @@ std::map<const char *, size_t, std::greater<>> pinned; /* each block's start and
 std::map<const void *, size_t> shared_allowances;      /* the shared memory that each kernel has asked for */
 
 int capability() { return (int)sim::setting("capability", 90); }
+
+/* Unless a test asks for Hopper, this is what the smallest card with bf16 allows a block. */
+size_t most_shared_bytes() { return sim::setting("hopper") ? sim::MOST_SHARED_BYTES : 99 << 10; }
 int64_t total_memory() { return sim::setting("megabytes", 1 << 20) << 20; }
 
 bool is_pinned(const void *memory, size_t bytes) {
@@ -101,6 +104,8 @@ cudaError_t sim::enqueue(const Launch &launch, cudaStream_t stream) {
         return refuse(cudaErrorInvalidConfiguration,
                       "launch limit: a grid has 1 to 2^31 - 1 blocks, of 1 to 32 whole warps");
     }
+    if (launch.cluster > LARGEST_CLUSTER || launch.blocks % launch.cluster || launch.cluster * launch.threads > 1024)
+        return refuse(cudaErrorInvalidClusterSize, "launch limit: a grid has whole clusters, of 1,024 threads at most");
     if (launch.shared_bytes > max(size_t{48} << 10, shared_allowances[launch.function])) {
         return refuse(cudaErrorInvalidValue, "launch limit: over 48 KB of shared memory must be asked for");
     }
@@ -132,8 +137,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *card, int) {
     snprintf(card->name, sizeof card->name, "simulated GPU");
     card->major = capability() / 10;
     card->minor = capability() % 10;
-    card->multiProcessorCount = 132;
-    card->sharedMemPerBlockOptin = sim::MOST_SHARED_BYTES;
+    card->multiProcessorCount = (int)sim::setting("multiprocessors", 132);
+    card->sharedMemPerBlockOptin = most_shared_bytes();
     return cudaSuccess;
 }
 
@@ -156,8 +161,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *code, const void *) {
 
 cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribute, int value) {
     if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaErrorNotSupported;
-    if ((size_t)value > sim::MOST_SHARED_BYTES)
-        return refuse(cudaErrorInvalidValue, "launch limit: over 99 KB of shared memory");
+    if ((size_t)value > most_shared_bytes())
+        return refuse(cudaErrorInvalidValue, "launch limit: more shared memory than the card has");
     shared_allowances[function] = value;
     return cudaSuccess;
 }

@@ -11,7 +11,8 @@ namespace sim {
 
 constexpr int WARP_SIZE = 32;
 constexpr int POISON = 0xff; /* Memory that is filled with this byte reads as NaN in every floating-point dtype. */
-constexpr size_t MOST_SHARED_BYTES = 99 << 10; /* The smallest card with bf16 allows a block this much. */
+constexpr size_t MOST_SHARED_BYTES = 227 << 10; /* Hopper allows a block this much. */
+constexpr unsigned LARGEST_CLUSTER = 2;
 
 enum Access { READ, WRITE };
 
@@ -36,6 +37,7 @@ extern unsigned last_blocks_only;
    barriers, of the warp or of the block. */
 struct Running {
     bool active;
+    unsigned rank;
     uint64_t epoch;
     uint64_t warp_began;  /* this warp's first epoch since the block's last barrier */
     uint64_t block_began; /* any warp's first epoch since then */
@@ -48,6 +50,13 @@ constexpr uint64_t EPOCH = 64; /* Epochs lie this far apart, so that one number 
    `operands`. Shuffles, ldmatrix and mma are made of this. */
 using WarpOperation = void(void *const operands[WARP_SIZE]);
 void run_across_warp(WarpOperation *operation, void *operands, int line);
+
+/* Other warps run until `is_ready` holds. Every lane must be at this source line. */
+void wait_until(const std::function<bool()> &is_ready, int line);
+
+/* The running block's place in its cluster, and how many blocks that has. */
+inline unsigned cluster_rank() { return running.rank; }
+unsigned cluster_size();
 
 /* The first fault is kept, as a GPU's context keeps it, and ends the kernel if one is running. */
 void fault(cudaError_t code, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -71,12 +80,31 @@ void hide_device_memory();
 void start_shared_memory(size_t bytes);
 bool is_shared(const void *address);
 
+/* The shared memory of this block of the cluster, and a check that these bytes from its start are within the launch's.
+ */
+char *shared_memory_of(unsigned rank);
+void check_shared_bounds(size_t offset, size_t bytes);
+
 /* Checks bounds and, in shared memory, races. */
 void check_access(const void *address, size_t bytes, Access access);
 
 /* warp_operations.cpp */
 
 void forget_copies();
+
+/* tma.cpp */
+
+void forget_mbarriers();
+
+/* Lands one of the copies that are under way, if there is any. */
+bool land_a_tma_copy();
+void check_no_tma_copy_is_left();
+void *driver_function(const char *name);
+
+/* wgmma.cpp */
+
+void forget_wgmmas();
+void check_no_wgmma_is_left();
 
 /* runtime.cpp */
 

@@ -8,7 +8,8 @@ SIM_OBJECTS := $(call sim_objects,$(CUDA_SOURCES) $(filter-out tests/sim/test_%,
 
 SIM_LANGUAGE := -x c++ -std=c++17 -I. -Ilib -isystem $(CUDA_INCLUDE) -include tests/sim/twins.h
 SIM_COMPILE = $(CXX) $(SIM_LANGUAGE) -O2 -g1 -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-math-errno -MMD -MP \
-              -Wall -Wextra -Wno-unused-parameter -Wno-unknown-pragmas -Wno-missing-field-initializers $(if $(WERROR),-Werror)
+              -Wall -Wextra -Wno-unused-parameter -Wno-unknown-pragmas -Wno-missing-field-initializers -Wno-psabi \
+              $(if $(WERROR),-Werror)
 SIM_LINK = $(CXX) -pthread -Wl,--wrap=dlopen,--wrap=dlsym,--enable-new-dtags,-rpath,$(dir $(CUDA_INCLUDE))lib
 
 # These plant a call at every load and store, which accesses.cpp answers.
@@ -17,9 +18,10 @@ SIM_WATCHED := -fsanitize=thread,alignment --param=tsan-instrument-func-entry-ex
 .PHONY: sim
 sim: $(SIM_MODULE)
 
-$(call sim_objects,$(filter %.cu,$(CUDA_SOURCES)) tests/sim/test_faults.cpp): SIM_EXTRA := $(SIM_WATCHED)
+$(call sim_objects,$(filter %.cu,$(CUDA_SOURCES)) $(wildcard tests/sim/test_*faults.cpp)): SIM_EXTRA := $(SIM_WATCHED)
 $(call sim_objects,kernels/cuda/self_test.cpp): SIM_EXTRA := -Dself_test=real_self_test
-$(call sim_objects,tests/sim/cublaslt_matmul.cpp tests/sim/cudnn_interpreter.cpp tests/sim/warp_operations.cpp): SIM_EXTRA := -O3
+$(call sim_objects,tests/sim/cublaslt_matmul.cpp tests/sim/cudnn_interpreter.cpp tests/sim/warp_operations.cpp \
+    tests/sim/wgmma.cpp): SIM_EXTRA := -O3
 
 $(BUILD)/obj/sim/%.o: % tests/sim/sim.mk $(CUDA_OPTIONAL_STAMP)
 	$(if $(CUDA_INCLUDE),,$(error the simulator needs CUDA's headers, but $(CUDA_MISSING); CUDA_INCLUDE=folder names them))

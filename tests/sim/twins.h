@@ -1,4 +1,5 @@
 /* What a kernel sees of the simulated GPU: CUDA's built-ins, and a twin of each function in kernels/cuda/ptx.cuh.
+   hopper_twins.h has those of hopper_ptx.cuh.
    The simulator's build includes this before each of the back end's files. */
 #pragma once
 
@@ -22,10 +23,10 @@ struct Kernel {
 struct Launch {
     Kernel *kernel;
     const void *function;
-    unsigned blocks, threads;
+    unsigned blocks, threads, cluster;
     size_t shared_bytes;
     void (*call)(const void *arguments);
-    alignas(16) char arguments[4096];
+    alignas(128) char arguments[4096];
 };
 
 Kernel *enrol(const char *name);
@@ -65,7 +66,7 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int step, int li
 }
 
 template <auto Kernel, typename... Arguments>
-cudaError_t start_kernel(unsigned blocks, unsigned threads, size_t shared_bytes, cudaStream_t stream,
+cudaError_t start_kernel(unsigned blocks, unsigned threads, unsigned cluster, size_t shared_bytes, cudaStream_t stream,
                          Arguments... arguments) {
     using Tuple = std::tuple<Arguments...>;
     static_assert(sizeof(Tuple) <= sizeof(sim::Launch::arguments));
@@ -73,6 +74,7 @@ cudaError_t start_kernel(unsigned blocks, unsigned threads, size_t shared_bytes,
                           (const void *)Kernel,
                           blocks,
                           threads,
+                          cluster,
                           shared_bytes,
                           [](const void *bytes) { std::apply(Kernel, *static_cast<const Tuple *>(bytes)); },
                           {}};
@@ -93,3 +95,5 @@ template <bool TRANSPOSED> void load_matrices(uint32_t (&to)[4], const void *row
 template <bool BF16> void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     sim::multiply_add(c, a, b0, b1, BF16);
 }
+
+#include "tests/sim/hopper_twins.h"

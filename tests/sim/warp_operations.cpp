@@ -1,4 +1,4 @@
-/* The instructions in which a warp's lanes work together: shuffles, ldmatrix and mma. Also cp.async. */
+/* The instructions in which a warp's lanes work together: shuffles, ldmatrix, stmatrix and mma. Also cp.async. */
 #include "tests/sim/fragments.h"
 #include "tests/sim/sim.h"
 
@@ -21,16 +21,26 @@ void shuffle(void *const lanes[WARP_SIZE]) {
     }
 }
 
-struct MatrixLoad {
-    uint16_t row[8], taken[8];
+struct MatrixMove {
+    uint16_t row[8], held[8];
 };
 
 template <bool TRANSPOSED> void ldmatrix(void *const lanes[WARP_SIZE]) {
     for (int lane = 0; lane < WARP_SIZE; lane++) {
         for (int value = 0; value < 8; value++) {
             const Place from = ldmatrix_source(lane, value, TRANSPOSED);
-            static_cast<MatrixLoad *>(lanes[lane])->taken[value] =
-                static_cast<MatrixLoad *>(lanes[from.row])->row[from.column];
+            static_cast<MatrixMove *>(lanes[lane])->held[value] =
+                static_cast<MatrixMove *>(lanes[from.row])->row[from.column];
+        }
+    }
+}
+
+void stmatrix(void *const lanes[WARP_SIZE]) {
+    for (int lane = 0; lane < WARP_SIZE; lane++) {
+        for (int value = 0; value < 8; value++) {
+            const Place to = ldmatrix_source(lane, value, /*transposed=*/false);
+            static_cast<MatrixMove *>(lanes[to.row])->row[to.column] =
+                static_cast<MatrixMove *>(lanes[lane])->held[value];
         }
     }
 }
@@ -83,11 +93,11 @@ uint64_t shuffle_xor(uint64_t bits, unsigned mask, int step, int line) {
 }
 
 void load_matrices(uint32_t (&to)[4], const void *row, bool transposed) {
-    MatrixLoad own;
+    MatrixMove own;
     check_shared_piece(row, sizeof own.row, READ);
     memcpy(own.row, row, sizeof own.row);
     run_across_warp(transposed ? ldmatrix<true> : ldmatrix<false>, &own, __LINE__);
-    memcpy(to, own.taken, sizeof to);
+    memcpy(to, own.held, sizeof to);
 }
 
 void forget_copies() {
@@ -106,6 +116,14 @@ void copy_async(void *to, const void *from, int bytes, bool wanted) {
 }
 
 } // namespace sim
+
+void store_matrices(void *row, const uint32_t (&from)[4]) {
+    sim::MatrixMove own;
+    memcpy(own.held, from, sizeof from);
+    sim::run_across_warp(sim::stmatrix, &own, __LINE__);
+    sim::check_shared_piece(row, sizeof own.row, sim::WRITE);
+    memcpy(row, own.row, sizeof own.row);
+}
 
 void wait_for_copies() {
     for (const sim::Copy &copy : sim::copies[threadIdx.x]) {
