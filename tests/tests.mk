@@ -90,7 +90,7 @@ run/%: test-programs
 
 ifneq ($(CUDA_INCLUDE),)
 CUDA_TESTS := $(wildcard tests/sim/*.bats $(if $(CUDA_MISSING),,tests/gpu/*.bats)) $(SIM_TESTS)
-cuda-test-programs: $(SIM_MODULE) $(SIM_TESTS) one-card-module
+cuda-test-programs: $(SIM_MODULE) $(SIM_TESTS) $(BUILD)/tests/exclusive.so one-card-module
 run-cuda-tests: $(addprefix run/,$(CUDA_TESTS))
 $(addprefix run/,$(CUDA_TESTS)): cuda-test-programs
 
@@ -121,6 +121,10 @@ $(BUILD)/tests/faults.so $(BUILD)/tests/meanwhile.so: $(BUILD)/tests/%.so: tests
 	@$(CC) $(LANGUAGE) $(WARNINGS) -fPIC -shared -o $@ $<
 
 $(BUILD)/tests/faulty.so: $(BUILD)/obj/tests/ops/faulty_module.o $(LIBRARY)
+	@mkdir -p $(@D)
+	@$(LINK) -shared -Wl,--exclude-libs,ALL -o $@ $^ $(LIBS)
+
+$(BUILD)/tests/exclusive.so: $(BUILD)/obj/tests/cli/exclusive_module.o $(LIBRARY)
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,--exclude-libs,ALL -o $@ $^ $(LIBS)
 

@@ -2,7 +2,7 @@
 
    A process is one of three things. It may be the only rank. It may be one of several that a launcher started. Or, on a
    machine with several GPUs and no launcher, it may be the parent that starts a rank for each and only waits for them.
-   Several ranks join in four stages: MPI starts, if it is needed; each opens its device; rank 0 sends the others the
+   Several ranks join in three stages: each opens its device, and starts MPI if it needs it; rank 0 sends the others the
    communicator's unique id; and all initialise the communicator with that id. */
 #include "dist/ranks.h"
 
@@ -76,15 +76,65 @@ static bool start_mpi(Ranks *ranks, int *local_size, Error *err) {
 }
 
 /* Ranks on one machine share its memory and, unless the launcher has bound them, its processors. */
+static int64_t threads_of(const DeviceOptions *options, int local_size) {
+    if (options->threads || local_size == 1) return options->threads;
+    return max64(1, min64(machine_processors(""), sysconf(_SC_NPROCESSORS_ONLN) / local_size));
+}
+
 static bool open_device(Ranks *ranks, DeviceOptions options, int local_size, Error *err) {
     options.index = ranks->launch.local_rank;
+    options.threads = threads_of(&options, local_size);
     if (ranks->launch.kind == LAUNCHED_BY_US) options.kind = DEVICE_CUDA;
-    if (!options.threads && local_size > 1)
-        options.threads = max64(1, min64(machine_processors(""), sysconf(_SC_NPROCESSORS_ONLN) / local_size));
     ranks->device = device_open(&options, &ranks->kind, err);
     if (!ranks->device) return false;
     if (ranks->device->uses_host_memory) ranks->device->memory_bytes /= local_size;
     return true;
+}
+
+/* For a rank of srun's or torchrun's that has no GPU, for that `reason`. The others would wait for it in vain if they
+   had theirs, and MPI would end the process with a complaint of its own if it had no PMI. */
+static bool check_may_use_cpu(const Launch *launch, DeviceKind asked, const char *reason, Error *err) {
+    if (asked == DEVICE_AUTO && launch->node_gpus)
+        return fail(err, "srun gave this machine's ranks %s, but %s", label_counted(launch->node_gpus, "GPU").text,
+                    reason);
+    if (launch->has_pmi) return true;
+    return fail(err,
+                "%s started %d ranks, but on the CPU they can only be joined by MPI; launch with %s (the CPU was "
+                "chosen because %s)",
+                launch->name, launch->world_size, launch->kind == LAUNCHED_BY_SLURM ? "srun --mpi=pmix" : "mpirun",
+                reason);
+}
+
+/* Under srun and torchrun, ranks on GPUs do without MPI. So each tries its own GPU first, and touches no other. */
+static bool open_gpu_or_start_mpi(Ranks *ranks, DeviceOptions options, Error *err) {
+    Error no_gpu = {0};
+    options.index = ranks->launch.local_rank;
+    ranks->device = device_open_gpu(&options, &no_gpu);
+    ranks->kind = ranks->device ? DEVICE_CUDA : DEVICE_CPU;
+    if (ranks->device) return true;
+    if (!check_may_use_cpu(&ranks->launch, options.kind, no_gpu.message, err)) return false;
+
+    /* This is said now, since MPI may never return. */
+    if (options.kind == DEVICE_AUTO)
+        warning("rank %d takes the CPU: %s; if you mean that, pass --device cpu", ranks->rank, no_gpu.message);
+    int local_size;
+    if (!start_mpi(ranks, &local_size, err)) return false;
+    options.threads = threads_of(&options, local_size);
+    ranks->device = device_open_cpu(&options, no_gpu.message, err);
+    if (!ranks->device) return false;
+    ranks->device->memory_bytes /= local_size;
+    return true;
+}
+
+static bool open_device_of_rank(Ranks *ranks, const DeviceOptions *options, Error *err) {
+    const LauncherKind launcher = ranks->launch.kind;
+    int local_size = 1;
+    if (launcher == LAUNCHED_BY_MPI) {
+        if (!start_mpi(ranks, &local_size, err)) return false;
+    } else if (launcher != LAUNCHED_BY_US && options->kind != DEVICE_CUDA) {
+        return open_gpu_or_start_mpi(ranks, *options, err);
+    }
+    return open_device(ranks, *options, local_size, err);
 }
 
 /* Under --device auto, a rank that finds no GPU takes the CPU, and could never join the others' NCCL. */
@@ -124,28 +174,15 @@ static bool init_communicator(Ranks *ranks, Error *err) {
 }
 
 static bool join(Ranks *ranks, const RankRequest *request, Error *err) {
-    const LauncherKind launcher = ranks->launch.kind;
     ranks->rank = ranks->launch.rank;
     ranks->world_size = ranks->launch.world_size;
-
-    /* Under srun, ranks on GPUs do without MPI, so the device has to be known before MPI would start. */
-    DeviceOptions options = *request->device;
-    if (launcher == LAUNCHED_BY_SLURM && options.kind == DEVICE_AUTO && !spawn_count_gpus(err))
-        options.kind = DEVICE_CPU;
-    const bool needs_mpi = launcher == LAUNCHED_BY_MPI || (launcher == LAUNCHED_BY_SLURM && options.kind == DEVICE_CPU);
-
     if (!watchdog_start(ranks->rank, ranks->world_size, timeout_of(request), ranks->step, err)) return false;
     watchdog_arm();
-    int local_size = 1;
-    if (needs_mpi && !start_mpi(ranks, &local_size, err)) return false;
 
     /* The other ranks may still warn about their own device. After that, rank 0 speaks for all. */
     const bool is_quiet = ranks->rank != 0;
     if (is_quiet) messages_set_quiet(is_quiet);
-    if (!open_device(ranks, options, local_size, err)) return false;
-    if (ranks->kind == DEVICE_CPU && !ranks->mpi)
-        return fail(err, "%s started %d ranks, but on the CPU they can only be joined by MPI; launch with mpirun",
-                    ranks->launch.name, ranks->world_size);
+    if (!open_device_of_rank(ranks, request->device, err)) return false;
     messages_mute(is_quiet);
     return init_communicator(ranks, err);
 }

@@ -73,10 +73,16 @@ static Label tag_of(const Launcher *launcher) {
     return label_hex(identity);
 }
 
+static bool read_slurm_step(Launch *launch, Error *err) {
+    launch->has_pmi = is_set("PMIX_RANK") || is_set("PMI_RANK");
+    return !is_set("SLURM_GPUS_ON_NODE") || read_number("SLURM_GPUS_ON_NODE", 0, MAX_RANKS, &launch->node_gpus, err);
+}
+
 static bool read_launch(const Launcher *launcher, Launch *launch, Error *err) {
     *launch = (Launch){.kind = launcher->kind, .name = launcher->name, .tag = tag_of(launcher)};
     if (!read_number(launcher->world_size, 1, MAX_RANKS, &launch->world_size, err)) return false;
     if (!read_number(launcher->rank, 0, launch->world_size - 1, &launch->rank, err)) return false;
+    if (launcher->kind == LAUNCHED_BY_SLURM && !read_slurm_step(launch, err)) return false;
     if (launch->world_size == 1 && !is_set(launcher->local_rank)) return true;
     return read_number(launcher->local_rank, 0, MAX_RANKS, &launch->local_rank, err);
 }

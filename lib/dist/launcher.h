@@ -14,6 +14,8 @@ typedef struct {
     int rank;
     int world_size; /* It is 0 where only MPI can tell. */
     int local_rank; /* The rank's number among those of its machine. */
+    int node_gpus;  /* How many GPUs srun gave the ranks of this machine. It is 0 under other launchers. */
+    bool has_pmi;   /* Whether srun offers PMI or PMIx, without which MPI cannot start under it. */
     Label tag;      /* It is the same on all ranks, and unlike that of any other launch at the same time. */
 } Launch;
 

@@ -42,15 +42,30 @@ int device_count_gpus(Error *why) {
     return module ? module->count(why) : 0;
 }
 
-static Device *open_gpu(const DeviceRequest *request, Error *why_not) {
+static DeviceRequest request_of(const DeviceOptions *options) {
+    return (DeviceRequest){.threads = (int)options->threads,
+                           .precision = options->precision,
+                           .warn = warning,
+                           .index = options->index,
+                           .no_graphs = options->no_graphs,
+                           .any_order = options->any_order};
+}
+
+Device *device_open_gpu(const DeviceOptions *options, Error *why_not) {
+    if (options->kind == DEVICE_CPU) {
+        fail(why_not, "--device cpu asks for it");
+        return NULL;
+    }
+    const DeviceRequest request = request_of(options);
     const DeviceModule *module = load_cuda(why_not);
-    Device *device = module ? module->open(request, why_not) : NULL;
+    Device *device = module ? module->open(&request, why_not) : NULL;
     if (device) note("using %s", device->description);
     return device;
 }
 
-static Device *open_cpu(const DeviceRequest *request, const char *reason, Error *err) {
-    Device *device = cpu_open(request, err);
+Device *device_open_cpu(const DeviceOptions *options, const char *reason, Error *err) {
+    const DeviceRequest request = request_of(options);
+    Device *device = cpu_open(&request, err);
     if (device) {
         note("using the %s: %s", device->description, reason);
     } else {
@@ -60,21 +75,15 @@ static Device *open_cpu(const DeviceRequest *request, const char *reason, Error 
 }
 
 Device *device_open(const DeviceOptions *options, DeviceKind *opened, Error *err) {
-    const DeviceRequest request = {.threads = (int)options->threads,
-                                   .precision = options->precision,
-                                   .warn = warning,
-                                   .index = options->index,
-                                   .no_graphs = options->no_graphs,
-                                   .any_order = options->any_order};
-    Error no_gpu = {.message = "--device cpu asks for it"};
-    Device *gpu = options->kind == DEVICE_CPU ? NULL : open_gpu(&request, &no_gpu);
+    Error no_gpu = {0};
+    Device *gpu = device_open_gpu(options, &no_gpu);
     if (opened) *opened = gpu ? DEVICE_CUDA : DEVICE_CPU;
     if (gpu) return gpu;
     if (options->kind == DEVICE_CUDA) {
         fail(err, "--device cuda: %s", no_gpu.message);
         return NULL;
     }
-    return open_cpu(&request, no_gpu.message, err);
+    return device_open_cpu(options, no_gpu.message, err);
 }
 
 void device_close(Device *device) {

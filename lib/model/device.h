@@ -28,7 +28,13 @@ typedef struct {
 /* Opens a device, says which and why, and sets `opened`, unless that is NULL. DEVICE_CUDA never falls back. */
 Device *device_open(const DeviceOptions *options, DeviceKind *opened, Error *err);
 
-/* The GPUs that could work together; see DeviceModule. A process that has asked cannot give CUDA to a child by fork. */
+/* The two halves of device_open, for a caller that has work between them. The first opens nothing under DEVICE_CPU, and
+   its `why_not` is the second's `reason`. */
+Device *device_open_gpu(const DeviceOptions *options, Error *why_not);
+Device *device_open_cpu(const DeviceOptions *options, const char *reason, Error *err);
+
+/* The GPUs that could work together; see DeviceModule. A process that has asked cannot give CUDA to a child by fork.
+   It opens the first GPU, so one rank of several must not ask: that card may admit only one process. */
 int device_count_gpus(Error *why);
 
 /* Opens the back end in a shared object, which then stays loaded. */

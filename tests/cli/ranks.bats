@@ -207,7 +207,7 @@ teardown() {
     mkdir bin
     cp "$(command -v train)" bin
     refused 1 "started by mpirun, but this build has no MPI" "${MPIRUN[@]}" -n 2 bin/train --shards data --ckpt out
-    refused 1 "started by srun, but this build has no MPI" env SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=2 bin/train --shards data --ckpt out
+    refused 1 "started by srun, but this build has no MPI" env PMIX_RANK=1 SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=2 bin/train --shards data --ckpt out
     [[ ! -e out ]]
     RANK=1 LOCAL_RANK=1 WORLD_SIZE=2 train_small --ckpt out --alone
     SLURM_NTASKS=8 SLURM_PROCID=0 train_small --ckpt batch

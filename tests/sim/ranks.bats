@@ -73,6 +73,37 @@ by_hand() {
     [[ ! -e none ]]
 }
 
+@test "under srun a rank opens no card but its own, which may admit only one process" {
+    make_data
+    train_small --ckpt own
+    local rank=(env "LMPIPE_CUDA_MODULE=${LMPIPE_BUILD:-$ROOT/build}/tests/exclusive.so" "WRAPPED_MODULE=$LMPIPE_CUDA_MODULE"
+        SLURM_STEP_NUM_TASKS=2 "${TRAIN[@]}" --device auto --ckpt out --rank-timeout 20)
+    SLURM_PROCID=0 SLURM_LOCALID=0 "${rank[@]}" 3>&- &
+    job=$!
+    wait_until test -d out
+    SLURM_PROCID=1 SLURM_LOCALID=0 refused 1 "card 0 is busy" "${rank[@]}"
+    SLURM_PROCID=1 SLURM_LOCALID=1 "${rank[@]}"
+    ends_with 0 "$job"
+    same "$(digest out)" "$(digest own)"
+}
+
+@test "a rank of srun's or torchrun's that cannot use its GPU gives the cause, and does not start MPI in vain" {
+    make_data
+    local cause="the NVIDIA driver is too old" command=("${TRAIN[@]}" --device auto --ckpt out --rank-timeout 5)
+    export LMPIPE_SIM=devices=2,driver=10020
+    RANK=1 LOCAL_RANK=1 WORLD_SIZE=2 refused 1 "launch with mpirun (the CPU was chosen because $cause" "${command[@]}"
+    export SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 SLURM_LOCALID=1
+    refused 1 "launch with srun --mpi=pmix (the CPU was chosen because $cause" "${command[@]}"
+    refused 1 "launch with srun --mpi=pmix (the CPU was chosen because --device cpu" "${command[@]}" --device cpu
+    PMIX_RANK=1 SLURM_GPUS_ON_NODE=2 refused 1 "rank 1: srun gave this machine's ranks 2 GPUs, but $cause" "${command[@]}"
+
+    # A copy of train has no MPI beside it, and so stops where MPI would start.
+    mkdir bin
+    cp "$(command -v train)" bin
+    PMIX_RANK=1 PATH=$PWD/bin:$PATH refused 1 "rank 1 takes the CPU: $cause" "${command[@]}"
+    [[ ! -e out ]]
+}
+
 @test "under mpirun the id travels by MPI" {
     make_data
     train_small --ckpt own
