@@ -184,8 +184,11 @@ static bool evaluate_models(Evaluation *eval, const Invocation *call, Error *err
 static bool evaluate_on_ranks(Evaluation *eval, Invocation *call, Error *err) {
     const Options *opt = eval->opt;
     const char *data = opt->task.data;
-    const RankRequest request = {
-        .options = &opt->ranks, .device = &opt->device, .pipe = data && path_is_pipe(data) ? data : NULL};
+    const RankRequest request = {.options = &opt->ranks,
+                                 .device = &opt->device,
+                                 .pipe = data && path_is_pipe(data) ? data : NULL,
+                                 .models = call->words,
+                                 .model_count = call->count};
     if (!call->count) return fail_usage(err, "name a MODEL: " MODEL_KINDS);
     if (request.pipe && call->count > 1)
         return fail_usage(err, "--data %s is a pipe, which only one model could read; save it to a file", data);

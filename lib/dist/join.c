@@ -215,6 +215,7 @@ bool ranks_start(Ranks *ranks, const RankRequest *request, Error *err) {
     }
     ranks->folder = path_of("%s", request->folder ? request->folder : ".");
     if (launch->world_size == 1) return spawn_and_join(ranks, request, world_size, err);
+    for (int i = 0; i < request->model_count; i++) launch_add_to_tag(&ranks->launch, request->models[i]);
     return join(ranks, request, err);
 }
 

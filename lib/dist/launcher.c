@@ -12,18 +12,18 @@ typedef struct {
     LauncherKind kind;
     const char *name;
     const char *rank, *world_size, *local_rank;
-    const char *identity[4]; /* Together these tell one launch from another. */
+    const char *identity[3]; /* They are the same on every machine, and together tell one launch from another. */
 } Launcher;
 
 /* One launcher may start another, so the innermost come first. SLURM_NTASKS would not do for srun, because a batch
-   script has it too. */
+   script has it too. MASTER_ADDR is no part of torchrun's identity, because each machine may spell it differently. */
 static const Launcher LAUNCHERS[] = {
     {.kind = LAUNCHED_BY_TORCHRUN,
      .name = "torchrun",
      .rank = "RANK",
      .world_size = "WORLD_SIZE",
      .local_rank = "LOCAL_RANK",
-     .identity = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"}},
+     .identity = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"}},
     {.kind = LAUNCHED_BY_MPI,
      .name = "mpirun",
      .rank = "OMPI_COMM_WORLD_RANK",
@@ -85,6 +85,10 @@ static bool read_launch(const Launcher *launcher, Launch *launch, Error *err) {
     if (launcher->kind == LAUNCHED_BY_SLURM && !read_slurm_step(launch, err)) return false;
     if (launch->world_size == 1 && !is_set(launcher->local_rank)) return true;
     return read_number(launcher->local_rank, 0, MAX_RANKS, &launch->local_rank, err);
+}
+
+void launch_add_to_tag(Launch *launch, const char *text) {
+    launch->tag = label_hex(checksum(text, strlen(text), checksum(launch->tag.text, strlen(launch->tag.text), 0)));
 }
 
 bool launch_detect(Launch *launch, Error *err) {

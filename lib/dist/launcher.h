@@ -16,9 +16,12 @@ typedef struct {
     int local_rank; /* The rank's number among those of its machine. */
     int node_gpus;  /* How many GPUs srun gave the ranks of this machine. It is 0 under other launchers. */
     bool has_pmi;   /* Whether srun offers PMI or PMIx, without which MPI cannot start under it. */
-    Label tag;      /* It is the same on all ranks, and unlike that of any other launch at the same time. */
+    Label tag;      /* It is the same on all ranks, and tells them from other launches in the same folder. */
 } Launch;
 
 #define LAUNCH_ALONE ((Launch){.world_size = 1})
 
 bool launch_detect(Launch *launch, Error *err);
+
+/* Sets this launch apart from those that add another text. All its ranks must add the same. */
+void launch_add_to_tag(Launch *launch, const char *text);

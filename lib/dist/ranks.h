@@ -31,6 +31,10 @@ typedef struct {
     const char *folder; /* for the rendezvous; NULL means a temporary one, or under a launcher the current one */
     bool only_plans;    /* start and join nobody, but set `world_size` to what it would be */
     const char *pipe;   /* an input that only one process could read, or NULL */
+
+    /* The models' names, where there is no `folder`. They keep apart the launches that share a working directory. */
+    char *const *models;
+    int model_count;
 } RankRequest;
 
 enum { RANKS_BUFFER_BYTES = 4 << 20 };

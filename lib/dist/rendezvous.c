@@ -10,6 +10,9 @@
 
 enum { POLL_MICROSECONDS = 10000, ABSENT = -1 };
 
+static const char ADVICE[] =
+    "every rank must be running, see that folder, and belong to one launch; see lmpipe-ranks(7)";
+
 typedef enum { NOT_ASKED, ANSWERED, DONE } RankState;
 
 static Path file_of(const char *folder, const Launch *launch, int rank) {
@@ -45,7 +48,7 @@ static bool receive_id(const char *folder, const Launch *launch, Communicator *c
     }
     unlink(path.text);
     if (size == COMM_ID_BYTES) return true;
-    return fail(err, "rank 0 did not answer %s; every rank must see that folder", path.text);
+    return fail(err, "rank 0 did not answer %s; %s", path.text, ADVICE);
 }
 
 static bool answer_if_asked(const char *path, const Communicator *comm, RankState *state, Error *err) {
@@ -66,8 +69,7 @@ static bool send_id(const char *folder, const Launch *launch, const Communicator
         for (int rank = first_waiting; ok && rank < comm->world_size; rank++)
             ok = answer_if_asked(file_of(folder, launch, rank).text, comm, &states[rank], err);
         while (first_waiting < comm->world_size && states[first_waiting] == DONE) first_waiting++;
-        if (ok && comm->given_up())
-            ok = fail(err, "rank %d did not turn up in %s; every rank must see that folder", first_waiting, folder);
+        if (ok && comm->given_up()) ok = fail(err, "rank %d did not turn up in %s; %s", first_waiting, folder, ADVICE);
         usleep(POLL_MICROSECONDS);
     }
     free(states);

@@ -73,6 +73,30 @@ by_hand() {
     [[ ! -e none ]]
 }
 
+@test "torchrun's ranks meet however each spells the master's address" {
+    make_data
+    train_small --ckpt own
+    export WORLD_SIZE=2 MASTER_PORT=29500 TORCHELASTIC_RUN_ID=none
+    MASTER_ADDR=localhost RANK=0 LOCAL_RANK=0 train_small --ckpt out --rank-timeout 20 3>&- &
+    job=$!
+    MASTER_ADDR=127.0.0.1 RANK=1 LOCAL_RANK=1 train_small --ckpt out --rank-timeout 20
+    ends_with 0 "$job"
+    same "$(digest out)" "$(digest own)"
+}
+
+@test "launches of evaluate that share a directory and a port do not mix their ranks" {
+    make_data
+    for seed in 1 2; do train_small --ckpt $seed --seed $seed --gpus 1 --steps 1; done
+    score() { evaluate -q --json --precision fp32 --task loss --limit 150 --rank-timeout 20 "$@" | jq .loss; }
+    rank() { WORLD_SIZE=2 MASTER_PORT=29500 RANK=$1 LOCAL_RANK=$1 score "${@:2}"; }
+    rank 1 2 3>&- &
+    job=$!
+    wait_until compgen -G '.launch-*'
+    refused 1 "rank 1 did not turn up" rank 0 1 --rank-timeout 2
+    near "$(rank 0 2)" "$(score --gpus 1 2)" 1e-6
+    ends_with 0 "$job"
+}
+
 @test "under srun a rank opens no card but its own, which may admit only one process" {
     make_data
     train_small --ckpt own
