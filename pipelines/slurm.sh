@@ -2,10 +2,13 @@
 # Usage: sbatch [SBATCH_OPTION...] slurm.sh TRAIN_OPTION...
 # Trains with a rank for each GPU, and requeues itself until the run is finished. train must be on PATH.
 # Five minutes before the time limit, Slurm sends the ranks SIGTERM, and they save and exit with status 75.
+# It asks for whole nodes of eight GPUs, with all their memory. lmpipe-ranks(7) says how to ask for less.
 #SBATCH --job-name=lmpipe
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=0
 #SBATCH --time=4:00:00
 #SBATCH --signal=TERM@300
 #SBATCH --requeue
@@ -18,7 +21,8 @@ if [ -z "${SLURM_JOB_ID:-}" ] || [ $# = 0 ]; then
 fi
 
 # Killing the rest at the first status of 75 would hide that status.
-srun --wait=120 --kill-on-bad-exit=0 train "$@"
+# The srun of Slurm 22.05 and 23.02 does not inherit --cpus-per-task.
+srun --wait=120 --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} train "$@"
 status=$?
 [ $status = 75 ] || exit $status
 scontrol requeue "$SLURM_JOB_ID"

@@ -201,8 +201,10 @@ slurm_job() {
         '#SBATCH --open-mode=append'
     printf 'export PATH=%q\n' "$PATH"
     # shellcheck disable=SC2016 # for the job's own shell
+    local srun='srun --wait=120 --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}'
+    # shellcheck disable=SC2016 # likewise
     echo 'case $SLURM_ARRAY_TASK_ID in'
-    for i in "${unfinished[@]}"; do echo "$i) srun --wait=120 --kill-on-bad-exit=0 $(command_for "$i") ;;"; done
+    for i in "${unfinished[@]}"; do echo "$i) $srun $(command_for "$i") ;;"; done
     cat <<'END'
 esac
 status=$?

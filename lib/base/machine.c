@@ -58,6 +58,18 @@ int machine_processors(const char *root) {
     return (int)fmax(1, ceil(tightest(root, processor_limit, (double)count)));
 }
 
+/* The kernel cuts any mask down to the cpuset, so this thread asks for every processor, counts, and goes back. */
+int machine_unbound_processors(const char *root) {
+    cpu_set_t bound;
+    cpu_set_t all;
+    memset(&all, 0xff, sizeof all);
+    const bool has_mask = sched_getaffinity(0, sizeof bound, &bound) == 0;
+    const bool is_lifted = has_mask && sched_setaffinity(0, sizeof all, &all) == 0;
+    const int count = machine_processors(root);
+    if (is_lifted) sched_setaffinity(0, sizeof bound, &bound);
+    return count;
+}
+
 int64_t machine_memory(const char *root) {
     return (int64_t)tightest(root, memory_limit, (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE));
 }

@@ -8,8 +8,8 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/machine.h"
 #include "base/progress.h"
+#include "dist/binding.h"
 #include "dist/rendezvous.h"
 #include "dist/spawn.h"
 #include "dist/watchdog.h"
@@ -78,7 +78,7 @@ static bool start_mpi(Ranks *ranks, int *local_size, Error *err) {
 /* Ranks on one machine share its memory and, unless the launcher has bound them, its processors. */
 static int64_t threads_of(const DeviceOptions *options, int local_size) {
     if (options->threads || local_size == 1) return options->threads;
-    return max64(1, min64(machine_processors(""), sysconf(_SC_NPROCESSORS_ONLN) / local_size));
+    return binding_threads(local_size);
 }
 
 static bool open_device(Ranks *ranks, DeviceOptions options, int local_size, Error *err) {
@@ -183,6 +183,7 @@ static bool join(Ranks *ranks, const RankRequest *request, Error *err) {
     const bool is_quiet = ranks->rank != 0;
     if (is_quiet) messages_set_quiet(is_quiet);
     if (!open_device_of_rank(ranks, request->device, err)) return false;
+    binding_warn(&ranks->launch, ranks->kind, request->device->threads);
     messages_mute(is_quiet);
     return init_communicator(ranks, err);
 }
@@ -211,7 +212,9 @@ bool ranks_start(Ranks *ranks, const RankRequest *request, Error *err) {
     if (world_size == 1 || request->only_plans) {
         ranks->world_size = (int)max64(1, world_size);
         if (launch->rank != 0) return true; /* Under a launcher, rank 0 makes the plan for all. */
-        return open_device(ranks, *request->device, 1, err);
+        if (!open_device(ranks, *request->device, 1, err)) return false;
+        binding_warn(launch, ranks->kind, request->device->threads);
+        return true;
     }
     ranks->folder = path_of("%s", request->folder ? request->folder : ".");
     if (launch->world_size == 1) return spawn_and_join(ranks, request, world_size, err);

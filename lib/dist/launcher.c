@@ -12,6 +12,7 @@ typedef struct {
     LauncherKind kind;
     const char *name;
     const char *rank, *world_size, *local_rank;
+    const char *local_size;  /* It may be NULL, or not set. */
     const char *identity[3]; /* They are the same on every machine, and together tell one launch from another. */
 } Launcher;
 
@@ -28,7 +29,8 @@ static const Launcher LAUNCHERS[] = {
      .name = "mpirun",
      .rank = "OMPI_COMM_WORLD_RANK",
      .world_size = "OMPI_COMM_WORLD_SIZE",
-     .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK"},
+     .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
+     .local_size = "OMPI_COMM_WORLD_LOCAL_SIZE"},
     {.kind = LAUNCHED_BY_MPI,
      .name = "mpiexec",
      .rank = "PMI_RANK",
@@ -83,6 +85,8 @@ static bool read_launch(const Launcher *launcher, Launch *launch, Error *err) {
     if (!read_number(launcher->world_size, 1, MAX_RANKS, &launch->world_size, err)) return false;
     if (!read_number(launcher->rank, 0, launch->world_size - 1, &launch->rank, err)) return false;
     if (launcher->kind == LAUNCHED_BY_SLURM && !read_slurm_step(launch, err)) return false;
+    const bool tells_local_size = launcher->local_size && is_set(launcher->local_size);
+    if (tells_local_size && !read_number(launcher->local_size, 1, MAX_RANKS, &launch->local_size, err)) return false;
     if (launch->world_size == 1 && !is_set(launcher->local_rank)) return true;
     return read_number(launcher->local_rank, 0, MAX_RANKS, &launch->local_rank, err);
 }

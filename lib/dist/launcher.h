@@ -14,6 +14,7 @@ typedef struct {
     int rank;
     int world_size; /* It is 0 where only MPI can tell. */
     int local_rank; /* The rank's number among those of its machine. */
+    int local_size; /* How many ranks share that machine. It is 0 under any launcher but Open MPI's. */
     int node_gpus;  /* How many GPUs srun gave the ranks of this machine. It is 0 under other launchers. */
     bool has_pmi;   /* Whether srun offers PMI or PMIx, without which MPI cannot start under it. */
     Label tag;      /* It is the same on all ranks, and tells them from other launches in the same folder. */

@@ -1,6 +1,8 @@
 #include "train/saving.h"
 
 #include "base/arith.h"
+#include "base/label.h"
+#include "base/machine.h"
 #include "train/save_schedule.h"
 
 #include <errno.h>
@@ -20,11 +22,22 @@ static Path path_of_save(const char *folder, int64_t step) {
     return run_folder_checkpoint(folder, step);
 }
 
+/* The copy's pages are first touched by a save, and a process that goes over its cgroup's limit is killed unheard. */
+static bool check_host_memory(int64_t copy_bytes, Error *err) {
+    const int64_t allowed = machine_memory("");
+    if (copy_bytes <= allowed) return true;
+    return fail(err,
+                "saving a checkpoint takes %s of the host's memory, but this process may use only %s; under Slurm, ask "
+                "for more with --mem",
+                label_bytes((double)copy_bytes).text, label_bytes((double)allowed).text);
+}
+
 bool saver_new(Saver *saver, Run *run, Error *err) {
     *saver = (Saver){.run = run, .saved_step = run->first_step - 1};
     const Trainer *trainer = &run->trainer;
     if (!is_writer(saver)) return true;
     if (trainer_copy_bytes(trainer)) {
+        if (!check_host_memory((int64_t)trainer_copy_bytes(trainer), err)) return false;
         saver->copy = pages_new(trainer_copy_bytes(trainer), err);
         if (!saver->copy) return false;
     }

@@ -29,7 +29,8 @@ make_stand_ins() {
     stand_in bin/train-retriever "exec $(real train-retriever) -q \"\$@\" --queries 2 --steps 1"
     echo '#version: 0.2' >bytes.txt
     stand_in bin/tokenize "[[ \$* == *--decode* || \$* == *--tokenizer* ]] || set -- --merges $(quoted "$PWD/bytes.txt") \"\$@\"; exec $(real tokenize) \"\$@\""
-    stand_in bin/mpirun "PATH=${PATH@Q} exec $(quoted "${MPIRUN[@]}") -n 2 ${PWD@Q}/bin/\"\${@:3}\""
+    stand_in bin/mpirun "options=(); while [[ \$3 == -* ]]; do options+=(\"\$3\" \"\$4\"); shift 2; done
+        PATH=${PATH@Q} exec $(quoted "${MPIRUN[@]}") -n 2 \"\${options[@]}\" ${PWD@Q}/bin/\"\${@:3}\""
     stand_in bin/torchrun '[[ $3 == --no-python ]] && exec "${@:4}" --dry-run'
     stand_in bin/sbatch '[[ -x $3 ]] && exec train "${@:4}" --dry-run'
     stand_in bin/sudo 'exec "$@"'

@@ -244,6 +244,36 @@ teardown() {
     same "$(cat asked)" "requeue 7"
 }
 
+# bats test_tags=no-tools
+@test "the Slurm script asks for processors and memory, and passes the processors on to srun" {
+    mkdir bin
+    printf '#!/bin/sh\necho "$@"\n' >bin/srun
+    chmod +x bin/srun
+    run -0 env "PATH=$PWD/bin:$PATH" SLURM_JOB_ID=7 SLURM_CPUS_PER_TASK=6 "$ROOT/pipelines/slurm.sh" --ckpt out
+    [[ $output == *" --cpus-per-task=6 train --ckpt out" ]]
+    same "$(grep -cE '^#SBATCH --(cpus-per-task|mem)=' "$ROOT/pipelines/slurm.sh")" 2
+}
+
+@test "a rank that mpirun binds to one core says how to get the rest, and then takes its share of them" {
+    make_data
+    local command=(train --shards data "${SMALL[@]}" --device cpu --stop-after 1 --ckpt) all bound
+    threads_in() { sed -nE 's/.*using the CPU .* ([0-9]+) threads?\).*/\1/p' "$1/train.log"; }
+    "${command[@]}" alone
+    all=$(threads_in alone)
+    bound=$("${MPIRUN[@]}" -n 1 nproc)
+    ((bound < all)) || skip "this machine has only one core"
+
+    refused 0 "where it could have $all; pass mpirun --bind-to none" "${MPIRUN[@]}" -n 1 "${command[@]}" bound
+    "${MPIRUN[@]}" -n 1 --bind-to none "${command[@]}" free
+    "${MPIRUN[@]}" -n 2 --bind-to none "${command[@]}" shared
+    same "$(threads_in bound) $(threads_in free) $(threads_in shared)" "$bound $all $((all / 2))"
+
+    # A binding or a number of threads that the user chose is no mistake.
+    "${MPIRUN[@]}" -n 1 --bind-to core "${command[@]}" chosen
+    "${MPIRUN[@]}" -n 1 "${command[@]}" one --threads 1
+    same "$(grep -l -e --bind-to ./*/train.log)" ./bound/train.log
+}
+
 @test "Muon and the shortcuts give the same losses at every ZeRO stage" {
     local options=("${UNEVEN[@]}" --preset fast-tiny --steps 8)
     make_data

@@ -128,6 +128,34 @@ by_hand() {
     [[ ! -e out ]]
 }
 
+# The variables are those that Slurm 22.05 sets for --gpus-per-node=2, and for --gpus-per-task=1.
+@test "srun's ranks name the options to use if they have one processor each, or do not see each other's GPUs" {
+    make_data
+    export SLURM_STEP_NUM_TASKS=2 SLURM_GPUS_ON_NODE=2
+    local first_processor
+    first_processor=$(awk -F '[\t,-]' '/^Cpus_allowed_list/ { print $2 }' /proc/self/status)
+    CUDA_VISIBLE_DEVICES=0,1 by_hand SLURM_PROCID SLURM_LOCALID taskset -c "$first_processor" "${TRAIN[@]}" --ckpt node 2>said
+    same "$(grep -o 'srun --cpus-per-task\|--gpus-per-node' said)" "srun --cpus-per-task"
+    (($(nproc) > 1)) || skip "this machine has one processor"
+    CUDA_VISIBLE_DEVICES=0 by_hand SLURM_PROCID SLURM_LOCALID "${TRAIN[@]}" --ckpt task 2>said
+    same "$(grep -o 'srun --cpus-per-task\|only 1 of the job.s 2 GPUs\|--gpus-per-node=2' said | paste -sd ,)" \
+        "only 1 of the job's 2 GPUs,--gpus-per-node=2"
+}
+
+@test "a run whose first save would go over the job's memory is refused before its first step" {
+    unshare --map-root-user --mount true || skip "this user may make no mount namespace"
+    make_data
+    # shellcheck disable=SC2016 # for the shell in the namespace, where the cgroups are covered by files of the test's
+    local limited=(unshare --map-root-user --mount sh -c 'mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory &&
+        echo "$0" | tee /sys/fs/cgroup/memory.max >/sys/fs/cgroup/memory/memory.limit_in_bytes && exec "$@"')
+    local bytes
+    bytes=$((12 * $(train_small --dry-run --json | jq .parameters)))
+    refused 1 "ask for more with --mem" "${limited[@]}" $((bytes - 1)) "${TRAIN[@]}" --ckpt out
+    [[ ! -s out/metrics.jsonl ]]
+    "${limited[@]}" $bytes "${TRAIN[@]}" --ckpt out
+    ckpt-inspect --verify out
+}
+
 @test "under mpirun the id travels by MPI" {
     make_data
     train_small --ckpt own
