@@ -7,6 +7,7 @@
 # make test-broken-tools  the tools' tests against tools that do nothing; it fails if one of them passes
 # make mutants          plants faults in the kernels, and lists those that the tests miss
 # make test-network     ranks on two hosts, in network namespaces; it needs root
+# make test-cluster     jobs under a real Slurm and torchrun, in namespaces; it needs root and CUDA's headers
 # make fuzz             each parser, for ten minutes or FUZZ_SECONDS
 # make lint             formatting, static analysis, and the man pages' syntax
 # make check-reference  comparisons with PyTorch, transformers and tiktoken

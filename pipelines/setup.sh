@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: setup.sh [--check] GROUP...
-# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, network, prose, lint, python or
-# package. It does so as root or through sudo, and otherwise, or with --check, names them and fails.
+# Installs the Debian or Ubuntu packages that this machine lacks for build, demo, test, network, cluster, prose, lint,
+# python or package. It does so as root or through sudo, and otherwise, or with --check, names them and fails.
 set -eu
 
 missing=
@@ -56,6 +56,11 @@ for group; do
         needs_program bsdutils script
         ;;
     network) needs_program iproute2 ip ;;
+    cluster)
+        needs_program slurmctld slurmctld
+        needs_program slurmd slurmd
+        needs_program slurm-client sbatch
+        ;;
     package) needs_program dpkg-dev dpkg-shlibdeps ;;
     prose)
         needs_file dict-gcide /usr/share/dictd/gcide.dict.dz

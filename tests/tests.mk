@@ -17,8 +17,8 @@ include tests/fuzz/fuzz.mk
 include tests/mutants/mutants.mk
 include tests/gpu/gpu.mk
 
-.PHONY: check test test-broken-tools test-network test-programs run-tests cuda-test-programs one-card-module \
-        run-tests-sanitized run-tests-plain run-cuda-tests lint lint-statements format check-reference bench
+.PHONY: check test test-broken-tools test-network test-cluster test-programs run-tests cuda-test-programs \
+        one-card-module run-tests-sanitized run-tests-plain run-cuda-tests lint lint-statements format check-reference bench
 
 # Tests also wait, for the disk and for each other's processes, so one more job than cores keeps the cores busy.
 TEST_JOBS = $(if $(findstring -j,$(MAKEFLAGS)),,-j$(shell expr $$(nproc) + 1)) --output-sync
@@ -60,6 +60,11 @@ test-network:
 	@pipelines/setup.sh build test network
 	@$(MAKE) $(JOBS) programs
 	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/network
+
+test-cluster:
+	@pipelines/setup.sh build test network cluster python
+	@$(MAKE) $(JOBS) programs $(BUILD)/tests/faults.so $(SIM_MODULE)
+	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/cluster
 
 # A sanitizer's report must not pass for a tool's own status 1.
 export ASAN_OPTIONS = exitcode=99
