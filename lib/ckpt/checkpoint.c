@@ -42,17 +42,15 @@ static const float *values_of(const Checkpoint *checkpoint, int64_t tensor, int6
     return checkpoint->tensors ? checkpoint->tensors[tensor] : checkpoint->values + values_before;
 }
 
-/* Adds every tensor's entry to the header, and returns a new object of their checksums. */
-static Json *describe_tensors(const Checkpoint *checkpoint, Json *header) {
+/* Adds every tensor's entry to the header, and returns a new object of their checksums, which `sums` lists. */
+static Json *describe_tensors(const Checkpoint *checkpoint, const uint64_t *sums, Json *header) {
     Json *checksums = json_object_new_object();
     int64_t offset = 0;
-    int64_t values_before = 0;
     for (int64_t i = 0; i < tensor_count(checkpoint); i++) {
         const Param *param = param_of(checkpoint, i);
         const Path name = stored_name(checkpoint->arrays[i / checkpoint->params->count], param);
         safetensors_describe(header, name.text, checkpoint->dtype, param->rank, param->shape, &offset);
-        json_put_hex(checksums, name.text, tensor_checksum(param, values_of(checkpoint, i, values_before)));
-        values_before += param->count;
+        json_put_hex(checksums, name.text, sums[i]);
     }
     return checksums;
 }
@@ -63,11 +61,11 @@ static void put_nested(Json *metadata, const char *key, Json *value) {
     json_free(value);
 }
 
-static bool make_header(const Checkpoint *checkpoint, Buffer *text, Error *err) {
+static bool make_header(const Checkpoint *checkpoint, const uint64_t *sums, Buffer *text, Error *err) {
     Json *header = json_object_new_object();
     Json *metadata = json_object_new_object();
     json_put(header, "__metadata__", metadata);
-    Json *checksums = describe_tensors(checkpoint, header);
+    Json *checksums = describe_tensors(checkpoint, sums, header);
     Json *model = json_object_new_object();
     model_config_put(checkpoint->config, model);
     Json *training = checkpoint->training ? json_object_get(checkpoint->training) : json_object_new_object();
@@ -87,6 +85,13 @@ static bool make_header(const Checkpoint *checkpoint, Buffer *text, Error *err) 
     const bool ok = safetensors_format(header, text, err);
     if (ok) memcpy(text->data + CHECKSUM_AT, header_checksum(text).text, HEX_DIGITS);
     json_free(header);
+    return ok;
+}
+
+static bool write_header(const Checkpoint *checkpoint, const uint64_t *sums, File *file, Error *err) {
+    Buffer header = {0};
+    const bool ok = make_header(checkpoint, sums, &header, err) && safetensors_write_header(file, &header, err);
+    buffer_free(&header);
     return ok;
 }
 
@@ -117,10 +122,16 @@ static bool write_tensors(const Checkpoint *checkpoint, File *file, Error *err) 
 }
 
 static bool write_checkpoint(const Checkpoint *checkpoint, File *file, Error *err) {
-    Buffer header = {0};
-    const bool ok = make_header(checkpoint, &header, err) && safetensors_write_header(file, &header, err);
-    buffer_free(&header);
-    return ok && write_tensors(checkpoint, file, err);
+    uint64_t *sums = memory_new((size_t)tensor_count(checkpoint), sizeof *sums, err);
+    if (!sums) return false;
+    int64_t values_before = 0;
+    for (int64_t i = 0; i < tensor_count(checkpoint); i++) {
+        sums[i] = tensor_checksum(param_of(checkpoint, i), values_of(checkpoint, i, values_before));
+        values_before += param_of(checkpoint, i)->count;
+    }
+    const bool ok = write_header(checkpoint, sums, file, err) && write_tensors(checkpoint, file, err);
+    free(sums);
+    return ok;
 }
 
 bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err) {
@@ -132,19 +143,27 @@ bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err)
     return atomic_file_end(&atomic, written, err);
 }
 
-static bool read_all_weights(ModelFile *file, Dtype dtype, float *values, Error *err) {
-    for (int64_t i = 0; i < file->params.count; i++) {
-        const Param *param = &file->params.items[i];
-        if (!model_file_read_for_export(file, param, dtype, values, err)) return false;
-        values += param->count;
+/* Only one tensor is in memory at a time. So the header is written with zeros for the checksums, and again once they
+   are known. They always have 16 digits, so its length stays. */
+static bool copy_weights(ModelFile *from, const Checkpoint *checkpoint, File *to, Error *err) {
+    const ParamTable *params = checkpoint->params;
+    uint64_t *sums = memory_new((size_t)params->count, sizeof *sums, err);
+    float *values = memory_new((size_t)params->largest, sizeof *values, err);
+    bool ok = sums && values && write_header(checkpoint, sums, to, err);
+    for (int64_t i = 0; ok && i < params->count; i++) {
+        const Param *param = &params->items[i];
+        ok = model_file_read_for_export(from, param, checkpoint->dtype, values, err);
+        ok = ok && dtype_write(to, checkpoint->dtype, values, param->count, err);
+        sums[i] = tensor_checksum(param, values);
     }
-    return true;
+    ok = ok && file_seek(to, 0, err) && write_header(checkpoint, sums, to, err);
+    free(values);
+    free(sums);
+    return ok;
 }
 
 bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *err) {
     static const char *const WEIGHTS_ALONE[] = {NULL};
-    float *values = memory_new((size_t)file->params.parameters, sizeof *values, err);
-    if (!values) return false;
     const Checkpoint checkpoint = {.config = &file->config,
                                    .params = &file->params,
                                    .vocab = &file->vocab,
@@ -154,11 +173,10 @@ bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *er
                                    .data_digest = file->data_digest,
                                    .arrays = WEIGHTS_ALONE,
                                    .array_count = 1,
-                                   .values = values,
                                    .dtype = dtype};
-    const bool ok = read_all_weights(file, dtype, values, err) && checkpoint_save(&checkpoint, path, err);
-    free(values);
-    return ok;
+    AtomicFile atomic;
+    if (!atomic_file_begin(&atomic, path, err)) return false;
+    return atomic_file_end(&atomic, copy_weights(file, &checkpoint, &atomic.file, err), err);
 }
 
 /* Reading. */

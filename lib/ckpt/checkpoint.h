@@ -32,7 +32,7 @@ typedef struct {
 /* The file appears whole or not at all. Values that are not finite are refused. */
 bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err);
 
-/* Saves a model's weights without any optimizer state. */
+/* Saves a model's weights without any optimizer state. It holds one tensor in memory at a time. */
 bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *err);
 
 /* Opening checks the header, and verifying reads and checks every tensor. Both fail with ERROR_DAMAGE when the file's

@@ -17,6 +17,24 @@ loss_of() { evaluate -q --json --task loss --data data "$1" | jq .loss; }
     refused 1 "holds only weights" train_small --ckpt again --resume-from weights
 }
 
+# bats test_tags=slow,no-sanitizers
+@test "a model of twice the memory allowed is converted to every form, averaged, compared and verified" {
+    make_data
+    train_small --ckpt out --layers 20 --width 256 --steps 1 --val-every 0
+    local limit=$((4 * $(ckpt-inspect --json out | jq .parameters) / 2 / 1024))
+    limited() { (ulimit -d $limit && "$@"); }
+    for form in hf weights llmc; do
+        limited ckpt-convert -q out --to $form -o $form
+        same "$(limited digest $form)" "$(digest out)"
+    done
+    limited ckpt-convert -q --average out hf --to weights -o mean
+    limited ckpt-inspect --verify --tensors out
+    limited ckpt-inspect --json --diff mean out | jq -e .same_weights
+    limited ckpt-convert -q out --to gguf -o limited.gguf
+    ckpt-convert -q out --to gguf -o free.gguf
+    cmp limited.gguf free.gguf
+}
+
 @test "Llama's shape, an untied head and exact GELU travel through Hugging Face" {
     make_data
     for options in "${LLAMA[*]}" "${LLAMA[*]} --no-bias --untied-head" "--untied-head --activation gelu --scale-by-layer --mlp-width 24"; do
