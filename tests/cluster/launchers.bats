@@ -106,6 +106,16 @@ paused_and_ended_as_whole() {
     grep -F ", 2 threads)" out/train.log
 }
 
+# bats test_tags=no-tools
+@test "sbatch lets --mem override slurm.sh's, and refuses the options that exclude the script's own" {
+    job=$(on_node sbatch --parsable --hold --mem=3G "$SCRIPT" --help)
+    same "$(job_field MinMemoryNode)" 3G
+    for option in --mem-per-cpu=1G --mem-per-gpu=1G --cpus-per-gpu=2; do
+        run ! on_node sbatch --test-only "$option" "$SCRIPT" --help
+        [[ $output == *"mutually exclusive"* ]]
+    done
+}
+
 @test "--gpus-per-task and --gpu-bind draw a warning, and --gpus-per-node does not" {
     make_data
     launch() { on_node srun --ntasks=2 --cpus-per-task=2 "${@:2}" train -q "${OPTIONS[@]}" --stop-after 1 --ckpt "$1"; }
