@@ -17,8 +17,8 @@ include tests/fuzz/fuzz.mk
 include tests/mutants/mutants.mk
 include tests/gpu/gpu.mk
 
-.PHONY: check test test-broken-tools test-network test-programs run-tests cuda-test-programs one-card-module \
-        run-tests-sanitized run-tests-plain run-cuda-tests lint lint-statements format check-reference bench
+.PHONY: check test test-broken-tools test-network test-cluster test-programs run-tests cuda-test-programs \
+        one-card-module run-tests-sanitized run-tests-plain run-cuda-tests lint lint-statements format check-reference bench
 
 # Tests also wait, for the disk and for each other's processes, so one more job than cores keeps the cores busy.
 TEST_JOBS = $(if $(findstring -j,$(MAKEFLAGS)),,-j$(shell expr $$(nproc) + 1)) --output-sync
@@ -61,6 +61,11 @@ test-network:
 	@$(MAKE) $(JOBS) programs
 	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/network
 
+test-cluster:
+	@pipelines/setup.sh build test network cluster python
+	@$(MAKE) $(JOBS) programs $(BUILD)/tests/faults.so $(SIM_MODULE)
+	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/cluster
+
 # A sanitizer's report must not pass for a tool's own status 1.
 export ASAN_OPTIONS = exitcode=99
 export UBSAN_OPTIONS = exitcode=99:print_stacktrace=1
@@ -90,7 +95,7 @@ run/%: test-programs
 
 ifneq ($(CUDA_INCLUDE),)
 CUDA_TESTS := $(wildcard tests/sim/*.bats $(if $(CUDA_MISSING),,tests/gpu/*.bats)) $(SIM_TESTS)
-cuda-test-programs: $(SIM_MODULE) $(SIM_TESTS) one-card-module
+cuda-test-programs: $(SIM_MODULE) $(SIM_TESTS) $(BUILD)/tests/exclusive.so one-card-module
 run-cuda-tests: $(addprefix run/,$(CUDA_TESTS))
 $(addprefix run/,$(CUDA_TESTS)): cuda-test-programs
 
@@ -121,6 +126,10 @@ $(BUILD)/tests/faults.so $(BUILD)/tests/meanwhile.so: $(BUILD)/tests/%.so: tests
 	@$(CC) $(LANGUAGE) $(WARNINGS) -fPIC -shared -o $@ $<
 
 $(BUILD)/tests/faulty.so: $(BUILD)/obj/tests/ops/faulty_module.o $(LIBRARY)
+	@mkdir -p $(@D)
+	@$(LINK) -shared -Wl,--exclude-libs,ALL -o $@ $^ $(LIBS)
+
+$(BUILD)/tests/exclusive.so: $(BUILD)/obj/tests/cli/exclusive_module.o $(LIBRARY)
 	@mkdir -p $(@D)
 	@$(LINK) -shared -Wl,--exclude-libs,ALL -o $@ $^ $(LIBS)
 

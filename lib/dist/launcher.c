@@ -12,23 +12,25 @@ typedef struct {
     LauncherKind kind;
     const char *name;
     const char *rank, *world_size, *local_rank;
-    const char *identity[4]; /* Together these tell one launch from another. */
+    const char *local_size;  /* It may be NULL, or not set. */
+    const char *identity[3]; /* They are the same on every machine, and together tell one launch from another. */
 } Launcher;
 
 /* One launcher may start another, so the innermost come first. SLURM_NTASKS would not do for srun, because a batch
-   script has it too. */
+   script has it too. MASTER_ADDR is no part of torchrun's identity, because each machine may spell it differently. */
 static const Launcher LAUNCHERS[] = {
     {.kind = LAUNCHED_BY_TORCHRUN,
      .name = "torchrun",
      .rank = "RANK",
      .world_size = "WORLD_SIZE",
      .local_rank = "LOCAL_RANK",
-     .identity = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"}},
+     .identity = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"}},
     {.kind = LAUNCHED_BY_MPI,
      .name = "mpirun",
      .rank = "OMPI_COMM_WORLD_RANK",
      .world_size = "OMPI_COMM_WORLD_SIZE",
-     .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK"},
+     .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
+     .local_size = "OMPI_COMM_WORLD_LOCAL_SIZE"},
     {.kind = LAUNCHED_BY_MPI,
      .name = "mpiexec",
      .rank = "PMI_RANK",
@@ -73,12 +75,24 @@ static Label tag_of(const Launcher *launcher) {
     return label_hex(identity);
 }
 
+static bool read_slurm_step(Launch *launch, Error *err) {
+    launch->has_pmi = is_set("PMIX_RANK") || is_set("PMI_RANK");
+    return !is_set("SLURM_GPUS_ON_NODE") || read_number("SLURM_GPUS_ON_NODE", 0, MAX_RANKS, &launch->node_gpus, err);
+}
+
 static bool read_launch(const Launcher *launcher, Launch *launch, Error *err) {
     *launch = (Launch){.kind = launcher->kind, .name = launcher->name, .tag = tag_of(launcher)};
     if (!read_number(launcher->world_size, 1, MAX_RANKS, &launch->world_size, err)) return false;
     if (!read_number(launcher->rank, 0, launch->world_size - 1, &launch->rank, err)) return false;
+    if (launcher->kind == LAUNCHED_BY_SLURM && !read_slurm_step(launch, err)) return false;
+    const bool tells_local_size = launcher->local_size && is_set(launcher->local_size);
+    if (tells_local_size && !read_number(launcher->local_size, 1, MAX_RANKS, &launch->local_size, err)) return false;
     if (launch->world_size == 1 && !is_set(launcher->local_rank)) return true;
     return read_number(launcher->local_rank, 0, MAX_RANKS, &launch->local_rank, err);
+}
+
+void launch_add_to_tag(Launch *launch, const char *text) {
+    launch->tag = label_hex(checksum(text, strlen(text), checksum(launch->tag.text, strlen(launch->tag.text), 0)));
 }
 
 bool launch_detect(Launch *launch, Error *err) {

@@ -73,6 +73,89 @@ by_hand() {
     [[ ! -e none ]]
 }
 
+@test "torchrun's ranks meet however each spells the master's address" {
+    make_data
+    train_small --ckpt own
+    export WORLD_SIZE=2 MASTER_PORT=29500 TORCHELASTIC_RUN_ID=none
+    MASTER_ADDR=localhost RANK=0 LOCAL_RANK=0 train_small --ckpt out --rank-timeout 20 3>&- &
+    job=$!
+    MASTER_ADDR=127.0.0.1 RANK=1 LOCAL_RANK=1 train_small --ckpt out --rank-timeout 20
+    ends_with 0 "$job"
+    same "$(digest out)" "$(digest own)"
+}
+
+@test "launches of evaluate that share a directory and a port do not mix their ranks" {
+    make_data
+    for seed in 1 2; do train_small --ckpt $seed --seed $seed --gpus 1 --steps 1; done
+    score() { evaluate -q --json --precision fp32 --task loss --limit 150 --rank-timeout 20 "$@" | jq .loss; }
+    rank() { WORLD_SIZE=2 MASTER_PORT=29500 RANK=$1 LOCAL_RANK=$1 score "${@:2}"; }
+    rank 1 2 3>&- &
+    job=$!
+    wait_until compgen -G '.launch-*'
+    refused 1 "rank 1 did not turn up" rank 0 1 --rank-timeout 2
+    near "$(rank 0 2)" "$(score --gpus 1 2)" 1e-6
+    ends_with 0 "$job"
+}
+
+@test "under srun a rank opens no card but its own, which may admit only one process" {
+    make_data
+    train_small --ckpt own
+    local rank=(env "LMPIPE_CUDA_MODULE=${LMPIPE_BUILD:-$ROOT/build}/tests/exclusive.so" "WRAPPED_MODULE=$LMPIPE_CUDA_MODULE"
+        SLURM_STEP_NUM_TASKS=2 "${TRAIN[@]}" --device auto --ckpt out --rank-timeout 20)
+    SLURM_PROCID=0 SLURM_LOCALID=0 "${rank[@]}" 3>&- &
+    job=$!
+    wait_until test -d out
+    SLURM_PROCID=1 SLURM_LOCALID=0 refused 1 "card 0 is busy" "${rank[@]}"
+    SLURM_PROCID=1 SLURM_LOCALID=1 "${rank[@]}"
+    ends_with 0 "$job"
+    same "$(digest out)" "$(digest own)"
+}
+
+@test "a rank of srun's or torchrun's that cannot use its GPU gives the cause, and does not start MPI in vain" {
+    make_data
+    local cause="the NVIDIA driver is too old" command=("${TRAIN[@]}" --device auto --ckpt out --rank-timeout 5)
+    export LMPIPE_SIM=devices=2,driver=10020
+    RANK=1 LOCAL_RANK=1 WORLD_SIZE=2 refused 1 "launch with mpirun (the CPU was chosen because $cause" "${command[@]}"
+    export SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1 SLURM_LOCALID=1
+    refused 1 "launch with srun --mpi=pmix (the CPU was chosen because $cause" "${command[@]}"
+    refused 1 "launch with srun --mpi=pmix (the CPU was chosen because --device cpu" "${command[@]}" --device cpu
+    PMIX_RANK=1 SLURM_GPUS_ON_NODE=2 refused 1 "rank 1: srun gave this machine's ranks 2 GPUs, but $cause" "${command[@]}"
+
+    # A copy of train has no MPI beside it, and so stops where MPI would start.
+    mkdir bin
+    cp "$(command -v train)" bin
+    PMIX_RANK=1 PATH=$PWD/bin:$PATH refused 1 "rank 1 takes the CPU: $cause" "${command[@]}"
+    [[ ! -e out ]]
+}
+
+# The variables are those that Slurm 22.05 sets for --gpus-per-node=2, and for --gpus-per-task=1.
+@test "srun's ranks name the options to use if they have one processor each, or do not see each other's GPUs" {
+    make_data
+    export SLURM_STEP_NUM_TASKS=2 SLURM_GPUS_ON_NODE=2
+    local first_processor
+    first_processor=$(awk -F '[\t,-]' '/^Cpus_allowed_list/ { print $2 }' /proc/self/status)
+    CUDA_VISIBLE_DEVICES=0,1 by_hand SLURM_PROCID SLURM_LOCALID taskset -c "$first_processor" "${TRAIN[@]}" --ckpt node 2>said
+    same "$(grep -o 'srun --cpus-per-task\|--gpus-per-node' said)" "srun --cpus-per-task"
+    (($(nproc) > 1)) || skip "this machine has one processor"
+    CUDA_VISIBLE_DEVICES=0 by_hand SLURM_PROCID SLURM_LOCALID "${TRAIN[@]}" --ckpt task 2>said
+    same "$(grep -o 'srun --cpus-per-task\|only 1 of the job.s 2 GPUs\|--gpus-per-node=2' said | paste -sd ,)" \
+        "only 1 of the job's 2 GPUs,--gpus-per-node=2"
+}
+
+@test "a run whose first save would go over the job's memory is refused before its first step" {
+    unshare --map-root-user --mount true || skip "this user may make no mount namespace"
+    make_data
+    # shellcheck disable=SC2016 # for the shell in the namespace, where the cgroups are covered by files of the test's
+    local limited=(unshare --map-root-user --mount sh -c 'mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory &&
+        echo "$0" | tee /sys/fs/cgroup/memory.max >/sys/fs/cgroup/memory/memory.limit_in_bytes && exec "$@"')
+    local bytes
+    bytes=$((12 * $(train_small --dry-run --json | jq .parameters)))
+    refused 1 "ask for more with --mem" "${limited[@]}" $((bytes - 1)) "${TRAIN[@]}" --ckpt out
+    [[ ! -s out/metrics.jsonl ]]
+    "${limited[@]}" $bytes "${TRAIN[@]}" --ckpt out
+    ckpt-inspect --verify out
+}
+
 @test "under mpirun the id travels by MPI" {
     make_data
     train_small --ckpt own
