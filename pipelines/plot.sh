@@ -11,7 +11,7 @@ usage="Usage: plot.sh [-o FILE.svg|FILE.png] [--force] [--x steps|tokens|time|fl
 Draws loss, validation loss, learning rate, gradient norm, throughput and task scores; without -o, on the terminal.
   --x AXIS   what to draw them against (default: steps)
   --names    label the runs by their folders, and not by the options in which they differ
-Dashed lines are the published scores of OpenAI's GPT-2 124M."
+A branch starts where it left its parent. Dashed lines are the published scores of OpenAI's GPT-2 124M."
 
 axis=
 by_name=false
@@ -52,9 +52,9 @@ elif ! ckpt-inspect --compare --json -- "${runs[@]}" >"$work/runs"; then
 fi
 about() { jq -rs --argjson run "$1" ".[\$run].$2 // empty" "$work/runs"; } # INDEX KEY
 
-# For each number in a line of metrics, this prints its panel, the run, its place on the axis and the value, with tabs
-# between them. A validation or a task has the place of the training step before it. A line that is still being written
-# is skipped.
+# For each number in a line of metrics, this prints its panel, the run, its place on the axis, the value and the step,
+# with tabs between them. A validation or a task has the place of the training step before it. A line that is still being
+# written is skipped.
 # shellcheck disable=SC2016 # these are jq's variables
 POINTS='
     def curves: {loss, "validation loss": .val_loss, "learning rate": .lr, "gradient norm": .grad_norm,
@@ -73,7 +73,16 @@ POINTS='
     foreach (inputs | fromjson? | objects | select(.step | type == "number")) as $line (null; advance($line);
         numbers as $x | $line | curves, task_score
         | select(.value | type == "number")
-        | "\(.key | printable)\t\($run)\t\($x)\t\(.value)")'
+        | "\(.key | printable)\t\($run)\t\($x)\t\(.value)\t\($line.step)")'
+
+# Of the points before step FIRST, which are a branch's parent's, this keeps only the last of each panel. The branch's
+# curve begins there.
+from_parents_last_points() { # FIRST
+    awk -F '\t' -v first="$1" '
+        $5 < first { last[$1] = $0; next }
+        $1 in last { print last[$1]; delete last[$1] }
+        { print }'
+}
 
 for index in "${!runs[@]}"; do
     run=${runs[index]}
@@ -82,8 +91,12 @@ for index in "${!runs[@]}"; do
     if [[ $axis == time && $(about "$index" seconds_is_upper_bound) ]]; then
         say "warning: the rows of $run have padding, which tokens_per_s does not count, so its times are too long"
     fi
-    jq -nrR --argjson run "$index" --arg axis "$axis" --argjson flops_per_token "${flops_per_token:-null}" \
-        "$PRINTABLE; $POINTS" <"${metrics[index]}" >"$work/new-points"
+    history=$run/parent_metrics.jsonl
+    [[ -f $history ]] || history=/dev/null
+    first_step=$(jq -nR '[inputs | fromjson? | objects | .step | numbers + 1] | max // 0' <"$history")
+    cat -- "$history" "${metrics[index]}" |
+        jq -nrR --argjson run "$index" --arg axis "$axis" --argjson flops_per_token "${flops_per_token:-null}" \
+            "$PRINTABLE; $POINTS" | from_parents_last_points "$first_step" >"$work/new-points"
     [[ -s $work/new-points ]] || say "warning: ${metrics[index]} has nothing to draw against $axis"
     cat "$work/new-points"
 

@@ -65,6 +65,8 @@ static Json *describe_file(const ModelFile *file) {
     if (file->vocab.chat_template) json_put_text(report, "chat_template", chat_template_label(&file->vocab).text);
     json_put(report, "config", inspect_config(&file->config, file->training));
     if (file->training) json_put_hex(report, "data_digest", file->data_digest);
+    Json *parent = json_get(file->state, "parent", json_type_object);
+    if (parent) json_put(report, "parent", json_object_get(parent));
     return report;
 }
 
@@ -144,6 +146,11 @@ void inspect_print(const Json *report) {
     const Json *non_finite = json_get(report, "non_finite_tensors", json_type_array);
     for (size_t i = 0; i < json_object_array_length(non_finite); i++)
         printf("  NOT FINITE     %s\n", json_object_get_string(json_object_array_get_idx(non_finite, i)));
+    const Json *parent = json_get(report, "parent", json_type_object);
+    if (parent) {
+        puts("parent");
+        print_members(parent, 2);
+    }
     puts("config");
     print_members(json_get(report, "config", json_type_object), 2);
 

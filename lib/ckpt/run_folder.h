@@ -7,6 +7,7 @@
 #include "ckpt/model_file.h"
 
 #define METRICS_NAME "metrics.jsonl"
+#define PARENT_METRICS_NAME "parent_metrics.jsonl" /* A branch has those of the steps before it here. */
 
 typedef struct {
     int64_t *steps; /* rising; release with free() */

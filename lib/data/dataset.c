@@ -224,6 +224,16 @@ Mix dataset_mix(const Dataset *data, Split split) {
     return mix;
 }
 
+bool dataset_portions_are_same(const Portion *first, const Portion *second) {
+    const DataSource *ours = first->tokens.source;
+    const DataSource *theirs = second->tokens.source;
+    if (first->kind != second->kind || ours->count != theirs->count) return false;
+    for (int i = 0; i < ours->count; i++) {
+        if (manifest_digest(&ours->folders[i].manifest) != manifest_digest(&theirs->folders[i].manifest)) return false;
+    }
+    return true;
+}
+
 ConversationTotals dataset_conversations(const Dataset *data, Split split) {
     ConversationTotals totals = {0};
     for (const DataSource *source = data->sources; source < data->sources + data->count; source++) {

@@ -33,6 +33,10 @@ int64_t dataset_tokens(const Dataset *data, Split split);
    Each kind of packed rows has an equal share, divided among the sources that have it. */
 Mix dataset_mix(const Dataset *data, Split split);
 
+/* Whether two portions, which dataset_mix has given for any two data sets, are rows of one kind from the same tokens.
+ */
+bool dataset_portions_are_same(const Portion *first, const Portion *second);
+
 bool dataset_source_has_conversations(const DataSource *source);
 
 /* Sums over all the sources of conversations. */

@@ -20,7 +20,40 @@ bool order_sets_epoch(const RowOrder *order, int source) {
     return order->mix.portions[source].kind == order->mix.portions[0].kind;
 }
 
-/* A source whose turn it is, and how many rows it has given before. */
+static SourcePlace place_at_origin(const RowOrder *order, int source) {
+    if (order->origin && source < order->origin->count) return order->origin->sources[source];
+    return (SourcePlace){.shuffle_key = source};
+}
+
+static int64_t rows_since_origin(const RowOrder *order, int64_t step) {
+    const int64_t first_step = order->origin ? order->origin->step : 0;
+    return max64(0, step - first_step) * order->rows_per_step;
+}
+
+double order_rows_expected(const RowOrder *order, int source, int64_t step) {
+    const double since = (double)rows_since_origin(order, step) * order->mix.portions[source].share;
+    return (double)place_at_origin(order, source).taken + since;
+}
+
+/* It divides the rows among the sources as choose_source does. */
+SourcePlace order_place_of(const RowOrder *order, int source, int64_t step) {
+    const Mix *mix = &order->mix;
+    int64_t rows_left = rows_since_origin(order, step) / (mix_has_both(mix) ? 2 : 1);
+    double shares_left = mix_has_both(mix) ? 0.5 : 1;
+    int64_t own = 0;
+    for (int i = 0; i <= source; i++) {
+        if (mix->portions[i].kind != mix->portions[source].kind) continue;
+        const bool is_last = i + 1 == mix->count || mix->portions[i + 1].kind != mix->portions[i].kind;
+        own = is_last ? rows_left : llround((double)rows_left * fmin(1, mix->portions[i].share / shares_left));
+        rows_left -= own;
+        shares_left -= mix->portions[i].share;
+    }
+    SourcePlace place = place_at_origin(order, source);
+    place.taken += own;
+    return place;
+}
+
+/* A source whose turn it is, and how many rows it has given since the origin. */
 typedef struct {
     int source;
     int64_t taken;
@@ -47,10 +80,11 @@ static Turn choose_source(const Mix *mix, RowKind kind, int64_t taken) {
 /* Which of its rows the source gives on this turn. */
 static int64_t index_of(const RowOrder *order, Turn turn) {
     const int64_t rows = max64(1, order_rows_per_epoch(order, turn.source)); /* train refuses a source without rows. */
-    const int64_t epoch = turn.taken / rows;
-    const int64_t within_epoch = turn.taken % rows;
+    const SourcePlace start = place_at_origin(order, turn.source);
+    const int64_t epoch = (start.taken + turn.taken) / rows;
+    const int64_t within_epoch = (start.taken + turn.taken) % rows;
     if (!order->shuffle) return within_epoch;
-    const uint64_t source_key = random_bits(order->seed, RANDOM_ROW_ORDER) + (uint64_t)turn.source;
+    const uint64_t source_key = random_bits(order->seed, RANDOM_ROW_ORDER) + (uint64_t)start.shuffle_key;
     return random_permute(random_bits(source_key, (uint64_t)epoch), within_epoch, rows);
 }
 
@@ -68,7 +102,8 @@ static Window fit_to_row(const RowOrder *order, Window document, int64_t global_
 
 bool order_find_row(const RowOrder *order, int64_t step, int64_t place, Row *row, Error *err) {
     const int64_t global_row = step * order->rows_per_step + place;
-    const int64_t taken_of_kind = mix_has_both(&order->mix) ? global_row / 2 : global_row;
+    const int64_t row_of_mix = rows_since_origin(order, step) + place;
+    const int64_t taken_of_kind = mix_has_both(&order->mix) ? row_of_mix / 2 : row_of_mix;
     const Turn turn = choose_source(&order->mix, order_kind(order, place), taken_of_kind);
     const int64_t index = index_of(order, turn);
     const Portion *portion = &order->mix.portions[turn.source];

@@ -10,8 +10,23 @@
 #include "data/batch.h"
 #include "data/documents.h"
 
+/* How far a source has been read. */
+typedef struct {
+    int64_t taken;       /* The rows that it has given, over all epochs. */
+    int64_t shuffle_key; /* It chooses the permutations, and is the source's index in the first mix that had it. */
+} SourcePlace;
+
+/* The step at which the mix began, and where its sources then stood. A source beyond `count` stood at its start.
+   It is all zeros unless a branch has changed the mix. */
+typedef struct {
+    int64_t step;
+    SourcePlace sources[MAX_PORTIONS];
+    int count;
+} RowOrigin;
+
 typedef struct {
     Mix mix;
+    const RowOrigin *origin; /* NULL stands for zeros. */
     int64_t length, rows_per_step;
     uint64_t seed;
     bool shuffle;
@@ -25,6 +40,12 @@ typedef struct {
 } Row;
 
 int64_t order_rows_per_epoch(const RowOrder *order, int source);
+
+/* Where a source stands before a step. Of `order`, only the mix's shares, the origin and rows_per_step are used. */
+SourcePlace order_place_of(const RowOrder *order, int source, int64_t step);
+
+/* The rows that a source has given before a step, by its share of each step, and so perhaps with a fraction. */
+double order_rows_expected(const RowOrder *order, int source, int64_t step);
 
 /* The kind of the row at this place in every step. */
 RowKind order_kind(const RowOrder *order, int64_t place);

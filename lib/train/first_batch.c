@@ -1,4 +1,4 @@
-/* The rows of step 0 as text, for first_batch.txt. */
+/* The rows of the first step as text, for first_batch.txt. */
 #include "train/run.h"
 
 #include "data/print.h"
@@ -53,7 +53,7 @@ static bool append_row(const Run *run, int64_t index, int32_t *ids, Buffer *text
 
 bool run_describe_first_batch(Run *run, Buffer *text, Error *err) {
     if (run->contrastive) return contrastive_describe(run->contrastive, &run->trainer, 0, text, err);
-    bool ok = trainer_find_rows(&run->trainer, 0, err);
+    bool ok = trainer_find_rows(&run->trainer, run->first_step, err);
     for (int64_t i = 0; ok && i < run->trainer.order.rows_per_step; i++)
         ok = append_row(run, i, run->trainer.batch.ids, text, err);
     return ok;

@@ -183,8 +183,10 @@ static bool prepare_files(Run *run, Error *err) {
     if (goes_back && !set_later_aside(run, err)) return false;
     if (run->resumed && !sort_checkpoints(run, err)) return false;
     if (!save_config(run, err)) return false;
-    if (run->first_step == 0 && !save_first_batch(run, err)) return false;
-    const MetricsStart start = {.first_step = run->first_step, .watches_again = run->state.unwatched};
+    if (run->leaves_parent && !run_save_parent_metrics(run, folder.text, err)) return false;
+    const bool begins = run->first_step == 0 || run->leaves_parent;
+    if (begins && !save_first_batch(run, err)) return false;
+    const MetricsStart start = {.first_step = begins ? 0 : run->first_step, .watches_again = run->state.unwatched};
     return metrics_open(&run->metrics, folder.text, start, err);
 }
 

@@ -62,6 +62,7 @@ static bool check_same_model(const Run *run, const ModelFile *saved, Error *err)
     if (ok && shards->count) ok = model_file_accepts(saved, dataset_vocab(&run->data), shards->items[0], err);
     if (ok) return true;
     fail_at(err, "%s is of another model: ", saved->path.text);
+    if (run->leaves_parent) return fail_more(err, ". A branch keeps its parent's model");
     return fail_more(err, ". Use its own options, or choose another --ckpt");
 }
 
@@ -98,7 +99,48 @@ static bool check_checkpoint(const Run *run, const ModelFile *saved, InitModel i
         CONFIG_NAME);
 }
 
+bool run_check_parent(Run *run, Error *err) {
+    static const char *const FIXED[] = {"optimizer", "batch-tokens", NULL};
+    const ModelFile *parent = run->resumed;
+    if (!check_same_model(run, parent, err)) return false;
+    if (!train_options_agree_in(&run->options, parent->training, FIXED, err)) {
+        fail_at(err, "a branch cannot go on from %s: ", parent->path.text);
+        return fail_more(err, ". --init starts a new run from its weights");
+    }
+    if (!sources_set(&run->sources, "init")) return true;
+    const InitModel given = {.name = run->options.init, .digest = digest_of_model(run->options.init)};
+    if (is_same_init(init_of(parent), given)) return true;
+    return fail_usage(err, "--init and --branch-from each give the weights; give one");
+}
+
+/* Not even --override gives a run another parent. The run keeps the name by which it first knew its own. */
+static bool check_same_parent(Run *run, Error *err) {
+    const Parent *parent = &run->state.parent;
+    const char *path = run->resumed->path.text;
+    const InitModel then = {.name = json_get_text(run->resumed->training, "branch-from"),
+                            .digest = parent->weights_digest};
+    InitModel now = {.name = run->options.branch_from};
+    run->options.branch_from = then.name;
+    if (!now.name) return true;
+    if (!then.name) return fail(err, "%s is of a run that is no branch; choose another --ckpt", path);
+
+    /* A folder's newest checkpoint changes as that run goes on. */
+    const bool is_same_folder = path_is_folder(now.name) && is_same_init(then, now);
+    if (is_same_folder) return true;
+    now.digest = digest_of_model(now.name);
+    if (!is_same_init(then, now))
+        return fail(err,
+                    "%s is of a branch from %s, and %s is not known to hold the same weights; choose another --ckpt",
+                    path, parent->path.text, now.name);
+    if (now.digest && now.digest != then.digest)
+        warning("--branch-from %s now holds other weights than this branch began with. The run keeps its own; to "
+                "branch from the new ones, choose another --ckpt",
+                now.name);
+    return true;
+}
+
 static bool check_resumed(Run *run, Error *err) {
+    if (!check_same_parent(run, err)) return false;
     const InitModel then = init_of(run->resumed);
     InitModel now = {.name = run->options.init};
     if (now.name) now.digest = digest_of_model(now.name);
@@ -140,7 +182,8 @@ static bool check_unsaved(const Run *run, Error *err) {
     struct stat metrics;
     if (stat(path_join(folder, METRICS_NAME).text, &metrics) != 0 || metrics.st_size == 0) return true;
     if (check_saved_config(run, err)) {
-        warning("%s has metrics but no checkpoint, so the run starts again from step 0", folder);
+        warning("%s has metrics but no checkpoint, so the run starts again from step %lld", folder,
+                (long long)run->first_step);
         return true;
     }
     err->kind = ERROR_FAILURE;
@@ -149,7 +192,7 @@ static bool check_unsaved(const Run *run, Error *err) {
 }
 
 bool run_check_folder(Run *run, Error *err) {
-    if (run->resumed) return check_resumed(run, err);
+    if (run->resumed && !run->leaves_parent) return check_resumed(run, err);
     if (!run->options.ckpt) return true;
     return check_unsaved(run, err);
 }

@@ -39,6 +39,19 @@ static bool measure_kept(const char *path, MetricsStart start, int64_t *kept, Er
     return ok;
 }
 
+bool metrics_load_before(const char *path, MetricsStart start, Buffer *text, Error *err) {
+    if (!path_exists(path) || path_is_pipe(path)) return true;
+    int64_t kept;
+    if (!measure_kept(path, start, &kept, err)) return false;
+    if (kept == 0) return true;
+    File file;
+    bool ok = file_open(&file, path, O_RDONLY, err) && buffer_reserve(text, (size_t)kept, err);
+    ok = ok && file_read_at(&file, text->data + text->size, (size_t)kept, 0, err);
+    if (ok) text->size += (size_t)kept;
+    file_close(&file);
+    return ok;
+}
+
 bool metrics_open(Metrics *metrics, const char *folder, MetricsStart start, Error *err) {
     *metrics = (Metrics){.file = FILE_CLOSED, .name = {.text = METRICS_NAME}};
     const Path path = path_join(folder, METRICS_NAME);

@@ -19,6 +19,9 @@ typedef struct {
 bool metrics_open(Metrics *metrics, const char *folder, MetricsStart start, Error *err);
 void metrics_close(Metrics *metrics);
 
+/* Appends to `text` the lines of another run's file that precede the start. A file that is not there has none. */
+bool metrics_load_before(const char *path, MetricsStart start, Buffer *text, Error *err);
+
 /* A new object that holds `step`. */
 Json *metrics_line(int64_t step);
 

@@ -264,7 +264,8 @@ static bool check_validation(Run *run, Error *err) {
                                  path_of("%s, in its validation split", run->options.shards.items[i]).text);
     if (ok) ok = ranks_agree(&run->ranks, loss_check_data(&mix, validation_windows(run), err), err);
     if (ok) return true;
-    if (run->resumed) return warn_and_go_on(run, "the run resumes, but its validations will fail", err);
+    if (run->resumed && !run->leaves_parent)
+        return warn_and_go_on(run, "the run resumes, but its validations will fail", err);
     return fail_at(err, "validation (which --val-every 0 turns off): ");
 }
 
@@ -284,8 +285,9 @@ static bool check_task(Run *run, int index, Error *err) {
     json_free(result);
     if (ranks_agree(&run->ranks, ok, err)) return true;
     if (!sources_set(&run->sources, "eval")) {
+        const char *whose = sources_follow_parent(&run->sources) ? "parent" : "preset";
         run->task_is_left_out[index] = true;
-        return warn_and_go_on(run, path_of("leaving out the preset's task %s", given).text, err);
+        return warn_and_go_on(run, path_of("leaving out the %s's task %s", whose, given).text, err);
     }
     if (had_task_before(run, given))
         return warn_and_go_on(run, path_of("the run resumes, but --eval %s will fail", given).text, err);

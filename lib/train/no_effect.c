@@ -35,6 +35,9 @@ static void check_model(const Check *check) {
         {.options = "init-scheme init-mlp-by-depth init-zero",
          .when = options->init != NULL,
          .reason = "with --init, which gives the weights"},
+        {.options = "init-scheme init-mlp-by-depth init-zero",
+         .when = options->branch_from != NULL,
+         .reason = "with --branch-from, which gives the weights"},
         {.options = "init-mlp-by-depth", .when = options->init_rules.zero, .reason = "with --init-zero"},
         {.options = "init-mlp-by-depth scale-by-layer", .when = options->model.layers == 1, .reason = "with one layer"},
         {.options = "seed", .when = !uses_seed(options), .reason = "with --init and --no-shuffle, and no dropout"},
@@ -159,12 +162,14 @@ static void check_watching(const Check *check) {
 
 static bool resumes_without_initial(const Run *run) {
     if (!run->resumed) return false;
+    if (run->options.branch_from) return true;
     return !json_object_get_boolean(json_get(run->resumed->training, "ckpt-initial", json_type_boolean));
 }
 
 static bool is_new_run(const Run *run) {
     const char *folder = run->options.ckpt;
-    return !run->resumed && !(folder && path_exists(path_join(folder, METRICS_NAME).text));
+    const bool has_checkpoint = run->resumed && !run->leaves_parent;
+    return !has_checkpoint && !(folder && path_exists(path_join(folder, METRICS_NAME).text));
 }
 
 static void check_checkpoints(const Check *check) {

@@ -117,6 +117,8 @@ const Option TRAIN_OPTIONS[] = {
     UNSAVED(TEXT, resume_from, "resume-from", "STEP|FILE", "go back to this checkpoint; later ones are set aside"),
     UNSAVED(COUNT, skip_data, "skip-data", "N", "with --resume-from: pass over the next N steps' rows",
             .max = MAX_STEPS),
+    DEFINING(TEXT, branch_from, "branch-from", "CHECKPOINT",
+             "go on from another run's weights, optimizer, options and place in the data"),
     UNSAVED(FLAG, override, "override", NULL, "resume although the data or the options have changed"),
     UNSAVED(COUNT, stop_after, "stop-after", "N", "save and pause after N more steps, with status 0", .min = 1),
     UNSAVED(DURATION, max_time, "max-time", "TIME", "save and pause within TIME (90s, 30m, 12h), with status 75",
@@ -187,23 +189,34 @@ static bool check_none(const Differences *found, Error *err) {
     return true;
 }
 
+/* If the option is newer than the run, the run had its default. */
+static void compare_with_saved(Differences *found, const Option *option, const Json *saved,
+                               const TrainOptions *options) {
+    Json *usual = option_json(option, &TRAIN_DEFAULTS);
+    Json *before;
+    if (!json_object_object_get_ex(saved, option->name, &before)) before = usual;
+    compare(found, option, before, options);
+    json_free(usual);
+}
+
+bool train_options_agree_in(const TrainOptions *options, const Json *saved, const char *const *names, Error *err) {
+    Differences found = {.theirs_verb = "was", .ours_verb = "is now"};
+    for (; *names; names++) compare_with_saved(&found, option_find(TRAIN_OPTIONS, *names, "--", err), saved, options);
+    return check_none(&found, err);
+}
+
 bool train_options_agree(const TrainOptions *options, const Json *saved, int flag, Error *err) {
     Differences found = {.theirs_verb = "was", .ours_verb = "is now"};
     for (const Option *option = TRAIN_OPTIONS; option->name; option++) {
-        if (!(option->flags & flag)) continue;
-        /* If the option is newer than the run, the run had its default. */
-        Json *usual = option_json(option, &TRAIN_DEFAULTS);
-        Json *before;
-        if (!json_object_object_get_ex(saved, option->name, &before)) before = usual;
-        compare(&found, option, before, options);
-        json_free(usual);
+        if (option->flags & flag) compare_with_saved(&found, option, saved, options);
     }
     return check_none(&found, err);
 }
 
 /* Paths and devices may differ between machines. The data and the weights are compared by their contents elsewhere. */
 static Json *options_for_all_ranks(const TrainOptions *options) {
-    static const char *const LOCAL[] = {"shards", "ckpt", "config", "init", "device", "threads", "quiet", "json"};
+    static const char *const LOCAL[] = {"shards", "ckpt",    "config", "init", "branch-from",
+                                        "device", "threads", "quiet",  "json"};
     Json *json = json_object_new_object();
     options_put(TRAIN_OPTIONS, options, 0, json);
     for (int i = 0; i < COUNT_OF(LOCAL); i++) json_object_object_del(json, LOCAL[i]);

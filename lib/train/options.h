@@ -17,7 +17,7 @@ typedef enum { GROUP_VECTORS, GROUP_EMBEDDING, GROUP_HEAD, GROUP_MATRICES, GROUP
 /* TRAIN_OPTIONS says what each field means. */
 typedef struct {
     TextList shards, config_files;
-    const char *ckpt, *preset, *init;
+    const char *ckpt, *preset, *init, *branch_from;
 
     ModelConfig model; /* Its vocabulary is no option: that comes with the data. */
     InitRules init_rules;
@@ -66,6 +66,9 @@ Json *train_options_json(const TrainOptions *options);
 
 /* Fails, listing the differences, unless the options that have `flag` agree with those that were saved. */
 bool train_options_agree(const TrainOptions *options, const Json *saved, int flag, Error *err);
+
+/* The same for the options in `names`, which ends with NULL. */
+bool train_options_agree_in(const TrainOptions *options, const Json *saved, const char *const *names, Error *err);
 
 /* Fails on every rank unless they have the same options, apart from those that concern one machine. */
 bool train_options_compare(const TrainOptions *options, Ranks *ranks, Error *err);

@@ -87,8 +87,8 @@ static bool add_line(Outcome *outcome, Span text) {
     return has_step;
 }
 
-static bool read_metrics(Outcome *outcome, Error *err) {
-    const Path path = path_join(outcome->folder, METRICS_NAME);
+static bool read_metrics(Outcome *outcome, const char *name, Error *err) {
+    const Path path = path_join(outcome->folder, name);
     if (path_is_pipe(path.text)) return fail(err, "%s is a pipe or a device, and not a file of metrics", path.text);
     FILE *file = fopen(path.text, "re");
     if (!file) return fail_to_open(path.text, err);
@@ -110,6 +110,17 @@ static bool read_metrics(Outcome *outcome, Error *err) {
     free(text);
     fclose(file);
     return ok;
+}
+
+/* A branch's steps, tokens and time count its parent's too, but its losses and scores are its own. */
+static bool read_parent_metrics(Outcome *outcome, Error *err) {
+    if (!outcome->options.branch_from || !path_exists(path_join(outcome->folder, PARENT_METRICS_NAME).text))
+        return true;
+    if (!read_metrics(outcome, PARENT_METRICS_NAME, err)) return false;
+    outcome->last.step = -1;
+    outcome->best.step = -1;
+    json_object_array_del_idx(outcome->scores, 0, json_object_array_length(outcome->scores));
+    return true;
 }
 
 static void take_model(Outcome *outcome, const ModelFile *file) {
@@ -142,7 +153,8 @@ static bool read_model(Outcome *outcome, Error *err) {
 
 bool outcome_read(Outcome *outcome, const char *folder, Error *err) {
     *outcome = (Outcome){.folder = folder, .last.step = -1, .best.step = -1, .scores = json_object_new_array()};
-    return read_options(outcome, err) && read_metrics(outcome, err) && read_model(outcome, err);
+    if (!read_options(outcome, err) || !read_parent_metrics(outcome, err)) return false;
+    return read_metrics(outcome, METRICS_NAME, err) && read_model(outcome, err);
 }
 
 void outcome_free(Outcome *outcome) {

@@ -44,6 +44,28 @@ bool sources_read(OptionSources *sources, const Settings *command_line, TrainOpt
     return apply_files_and_command_line(sources, options, err);
 }
 
+bool sources_inherit(OptionSources *sources, const Json *saved, TrainOptions *options, Error *err) {
+    const char *preset = json_get_text(saved, "preset");
+    const bool keeps_preset = !options->preset || (preset && strcmp(options->preset, preset) == 0);
+    Json *values = json_object_new_object();
+    json_object_iter entry;
+    json_object_object_foreachC(saved, entry) {
+        if (keeps_preset || strcmp(entry.key, "shards") == 0) json_put(values, entry.key, json_object_get(entry.val));
+    }
+    json_object_object_del(values, "micro-batch"); /* As on resuming, it is kept only where it fits. */
+
+    Buffer text = {0};
+    bool ok = buffer_printf(&text, err, "\n") && settings_format(values, &text, err);
+    ok = ok && settings_from_text(&sources->inherited, TRAIN_OPTIONS, "the checkpoint's options", text.data, err);
+    buffer_free(&text);
+    json_free(values);
+    if (!ok) return false;
+    *options = TRAIN_DEFAULTS;
+    return apply(&sources->inherited, options, err) && apply_files_and_command_line(sources, options, err);
+}
+
+bool sources_follow_parent(const OptionSources *sources) { return settings_has(&sources->inherited, "preset"); }
+
 bool sources_set(const OptionSources *sources, const char *name) {
     for (int i = 0; i < sources->file_count; i++) {
         if (settings_has(&sources->files[i], name)) return true;
@@ -135,7 +157,7 @@ static bool fit_packed_rows(const OptionSources *sources, TrainOptions *options,
 /* The preset `chat` gives only the longest row. One that holds a few of the longest conversation is nearly full. */
 static void fit_conversations(const OptionSources *sources, TrainOptions *options) {
     enum { SHORTEST_ROW = 256, LONGEST_IN_A_ROW = 4 };
-    if (sources_set(sources, "seq-len")) return;
+    if (sources_set(sources, "seq-len") || sources_follow_parent(sources)) return;
     int64_t length = SHORTEST_ROW;
     while (length < LONGEST_IN_A_ROW * sources->conversations.longest) length *= 2;
     options->seq_len = min64(options->seq_len, options->model.context);
@@ -177,6 +199,7 @@ bool sources_resolve(OptionSources *sources, const char *preset, const ModelConf
     *options = TRAIN_DEFAULTS;
     if (!apply(&sources->preset.base, options, err)) return false;
     if (!apply(&sources->preset.own, options, err)) return false;
+    if (!apply(&sources->inherited, options, err)) return false;
     options->preset = sources->preset.own.source;
     sources->preset_options = *options;
 
@@ -211,17 +234,25 @@ static int64_t decay_start(const TrainOptions *options) {
     return llround((1 - options->decay_last) * (double)options->schedule.steps);
 }
 
+/* A preset's ratio is a whole number, and rounding it keeps the result a round one. A parent's may be any. */
+static double min_lr_in_proportion(const OptionSources *sources, double lr) {
+    const Schedule *preset = &sources->preset_options.schedule;
+    if (preset->min_lr == 0) return 0;
+    const double ratio = preset->lr / preset->min_lr;
+    return lr / (sources_follow_parent(sources) ? ratio : round(ratio));
+}
+
 /* What the user leaves to the preset keeps its proportion to what they have changed. */
 TrainOptions sources_unasked(const OptionSources *sources, const TrainOptions *options) {
     const Schedule *preset = &sources->preset_options.schedule;
     const Schedule *own = &options->schedule;
     const int64_t planned = planned_steps(preset);
     TrainOptions unasked = sources->preset_options;
-    if (own->steps < planned) {
+    if (own->steps < planned && !sources_follow_parent(sources)) {
         unasked.schedule.warmup = llround((double)preset->warmup * (double)own->steps / (double)planned);
         unasked.momentum_warmup = unasked.momentum_warmup * own->steps / planned;
     }
-    if (own->lr != preset->lr) unasked.schedule.min_lr = own->lr / round(preset->lr / preset->min_lr);
+    if (own->lr != preset->lr) unasked.schedule.min_lr = min_lr_in_proportion(sources, own->lr);
     if (preset->decay_from == DECAY_FROM_UNSET) unasked.schedule.decay_from = decay_start(options);
     return unasked;
 }
@@ -241,5 +272,6 @@ bool sources_fit_schedule(const OptionSources *sources, int64_t rows, TrainOptio
 
 void sources_free(OptionSources *sources) {
     preset_free(&sources->preset);
+    settings_free(&sources->inherited);
     for (int i = 0; i < sources->file_count; i++) settings_free(&sources->files[i]);
 }

@@ -1,4 +1,5 @@
-/* Where a run starts: at its newest checkpoint, at an earlier one, at the --init model, or from nothing. */
+/* Where a run starts: at its newest checkpoint, at an earlier one, at its parent's, at the --init model, or from
+ * nothing. */
 #include "train/run.h"
 
 #include "ckpt/run_folder.h"
@@ -62,6 +63,7 @@ static bool find_checkpoint(Run *run, Error *err) {
         if (!run_folder_newest(options->ckpt, &run->resumed, err)) return false;
         if (run->resumed && !read_state(run, err)) return false;
     }
+    if (options->branch_from && !run->resumed) return run_open_parent(run, err);
     if (!options->resume_from) return true;
     return go_back(run, err);
 }
@@ -93,5 +95,6 @@ bool run_find_start(Run *run, Error *err) {
     Path path = path_of("%s", run->resumed ? run->resumed->path.text : "");
     if (!ranks_broadcast(ranks, 0, &path, sizeof path, err)) return false;
     if (!ranks_broadcast(ranks, 0, &run->state, sizeof run->state, err)) return false;
+    if (!ranks_broadcast(ranks, 0, &run->leaves_parent, sizeof run->leaves_parent, err)) return false;
     return ranks_agree(ranks, open_start(run, path.text, err), err);
 }

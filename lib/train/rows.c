@@ -42,7 +42,7 @@ static bool make_rows_of_documents(Run *run, RowOrder *order, Error *err) {
 static void fit_batch_to_conversations(Run *run, RowOrder *order) {
     enum { STEPS_IN_AN_EPOCH = 50 };
     if (strcmp(run->options.preset, CHAT_PRESET) != 0 || sources_set(&run->sources, "batch-tokens")) return;
-    if (!mix_has_chats(&order->mix)) return;
+    if (!mix_has_chats(&order->mix) || sources_follow_parent(&run->sources)) return;
     int64_t chat_rows = 0;
     for (int i = 0; i < order->mix.count; i++) {
         const Portion *portion = &order->mix.portions[i];
@@ -57,6 +57,7 @@ static void fit_batch_to_conversations(Run *run, RowOrder *order) {
 bool run_make_order(Run *run, RowOrder *order, int64_t *rows, Error *err) {
     const TrainOptions *options = &run->options;
     *order = (RowOrder){.mix = dataset_mix(&run->data, SPLIT_TRAIN),
+                        .origin = &run->state.origin,
                         .length = options->seq_len,
                         .rows_per_step = options->batch_tokens / options->seq_len,
                         .seed = (uint64_t)options->init_rules.seed,

@@ -20,7 +20,10 @@ typedef struct {
 static PresetChoice choose_preset(const Run *run) {
     const char *before = run->resumed ? json_get_text(run->resumed->training, "preset") : NULL;
     const int64_t tokens = dataset_tokens(&run->data, SPLIT_TRAIN) + dataset_tokens(&run->data, SPLIT_VAL);
-    if (run->options.preset) return (PresetChoice){.name = run->options.preset, .reason = "as asked"};
+    if (run->leaves_parent && sources_follow_parent(&run->sources))
+        return (PresetChoice){.name = run->options.preset, .reason = "with the parent's options"};
+    if (run->options.preset && sources_set(&run->sources, "preset"))
+        return (PresetChoice){.name = run->options.preset, .reason = "as asked"};
     if (before) return (PresetChoice){.name = before, .reason = "as when the run began"};
     if (run->options.init && run->sources.conversations.count > 0)
         return (PresetChoice){.name = CHAT_PRESET, .reason = "the default under --init for conversations"};
@@ -46,7 +49,8 @@ static bool make_plan(Run *run, Error *err) {
     const ModelFile *start = run->resumed ? run->resumed : run->init;
     const PresetChoice preset = choose_preset(run);
     run->preset_reason = preset.reason;
-    if (!sources_resolve(&run->sources, preset.name, options->init ? &start->config : NULL, options, err)) return false;
+    const bool takes_shape = options->init && !sources_follow_parent(&run->sources);
+    if (!sources_resolve(&run->sources, preset.name, takes_shape ? &start->config : NULL, options, err)) return false;
     /* A run that lmpipe 0.2.0 began has its epsilon from its --init model, and not among its options. */
     if (run->resumed && !sources_set(&run->sources, "norm-epsilon"))
         options->model.norm_epsilon = run->resumed->config.norm_epsilon;
@@ -56,7 +60,10 @@ static bool make_plan(Run *run, Error *err) {
     int64_t epoch_rows;
     if (!run_make_order(run, &order, &epoch_rows, err)) return false;
     if (!sources_fit_schedule(&run->sources, epoch_rows, options, err)) return false;
+    if (run->ranks.rank == 0 && run->leaves_parent && !run_check_parent(run, err)) return false;
+    if (run->leaves_parent && !run_fit_branch_schedule(run, err)) return false;
     if (run->ranks.rank == 0 && !run_check_folder(run, err)) return false;
+    if (run->ranks.rank == 0 && run->leaves_parent && !run_place_branch(run, &order, err)) return false;
 
     const Vocab *vocab = dataset_vocab(&run->data);
     options->model.vocab = start ? start->config.vocab : vocab->size;
@@ -84,6 +91,7 @@ static bool plan_together(Run *run, Error *err) {
     if (!ranks_all_reduce_min(ranks, &ranks->device->memory_bytes, err)) return false;
     if (!run_find_start(run, err)) return false;
     if (!ranks_agree(ranks, make_plan(run, err), err)) return false;
+    if (!ranks_broadcast(ranks, 0, &run->state.origin, sizeof run->state.origin, err)) return false;
     if (!train_options_compare(&run->options, ranks, err)) return false;
     const uint64_t build =
         checksum(LMPIPE_VERSION, sizeof LMPIPE_VERSION, ranks->device->fp8 ? PRECISION_FP8 : ranks->device->precision);
@@ -210,6 +218,7 @@ static bool start_and_train(Run *run, const Settings *command_line, int *status,
         presets_print();
         return true;
     }
+    if (!run_inherit_options(run, err)) return false;
     if (!open_data(run, err)) return false;
     const bool ok = work_as_ranks(run, status, err);
     return ranks_leave(&run->ranks, ok, err);

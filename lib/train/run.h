@@ -6,7 +6,8 @@
      summary.c   prints the plan                  folder.c    keeps the run folder's files
      loop.c      takes the steps, and ends        monitor.c   runs validation, tasks and samples
      record.c    logs steps and writes metrics    saving.c    writes and prunes checkpoints
-     first_batch.c  spells out the rows of step 0
+     parent.c    starts a branch from its parent  place.c     finds a branch's place in the data
+     first_batch.c  spells out the rows of the first step
 
    The step itself is in step.c. */
 #pragma once
@@ -38,6 +39,7 @@ typedef struct {
 
     /* Where the run starts. */
     ModelFile *resumed, *init; /* At most one is open. */
+    bool leaves_parent;        /* The run is a branch without a checkpoint yet, so `resumed` is its parent's. */
     ModelFile *superseded;     /* The folder's newest checkpoint, if --resume-from passes over it. */
     Json *generation;          /* That of `resumed` or `init`, if the data has the same tokenizer; or NULL. */
     int64_t first_step;
@@ -71,6 +73,18 @@ bool train(const Settings *command_line, Contrastive *contrastive, int *status, 
 /* Rank 0 looks, and tells the others. */
 bool run_find_start(Run *run, Error *err);
 
+/* Under --branch-from, puts the parent's options under the user's. Each process does so, before it opens the data. */
+bool run_inherit_options(Run *run, Error *err);
+
+/* Rank 0 opens the parent's checkpoint as `resumed`, and makes its state the branch's. */
+bool run_open_parent(Run *run, Error *err);
+
+/* These three are for a run that leaves its parent. The first refuses one that has no step to take, and starts a
+   cool-down from a constant rate at once. The second sets the state's origin, on rank 0. */
+bool run_fit_branch_schedule(Run *run, Error *err);
+bool run_place_branch(Run *run, const RowOrder *order, Error *err);
+bool run_save_parent_metrics(const Run *run, const char *folder, Error *err);
+
 /* Describes the rows of training, and sets `rows` to those of one epoch. */
 bool run_make_order(Run *run, RowOrder *order, int64_t *rows, Error *err);
 void run_warn_of_long_conversations(const Run *run);
@@ -86,6 +100,9 @@ double run_passes(const Run *run, int64_t steps);
 /* On standard output for a dry run, and otherwise in the log. */
 void run_show_plan(const Run *run);
 
+/* Refuses a branch whose model or optimizer cannot go on from its parent's. */
+bool run_check_parent(Run *run, Error *err);
+
 /* Refuses a folder that holds another run. */
 bool run_check_folder(Run *run, Error *err);
 
@@ -93,7 +110,7 @@ bool run_check_folder(Run *run, Error *err);
    the log and the metrics. */
 bool run_open_folder(Run *run, Error *err);
 
-/* Appends the rows of step 0 as text. */
+/* Appends the rows of the first step as text. */
 bool run_describe_first_batch(Run *run, Buffer *text, Error *err);
 
 /* Follows the folder if it has been moved, makes it again if it has been removed, and puts back the config, the log and

@@ -15,6 +15,28 @@ static const Option FIELDS[] = {
     FIELD(REAL, best_val_loss), FIELD(COUNT, best_step),    FIELD(COUNT, branch),       {0},
 };
 
+static Json *parent_json(const Parent *parent) {
+    Json *json = json_object_new_object();
+    json_put_text(json, "path", parent->path.text);
+    json_put_int(json, "step", parent->step);
+    json_put_hex(json, "weights_digest", parent->weights_digest);
+    return json;
+}
+
+static Json *origin_json(const RowOrigin *origin) {
+    Json *sources = json_object_new_array();
+    for (int i = 0; i < origin->count; i++) {
+        Json *source = json_object_new_object();
+        json_put_int(source, "taken", origin->sources[i].taken);
+        json_put_int(source, "shuffle_key", origin->sources[i].shuffle_key);
+        json_object_array_add(sources, source);
+    }
+    Json *json = json_object_new_object();
+    json_put_int(json, "step", origin->step);
+    json_put(json, "sources", sources);
+    return json;
+}
+
 Json *state_json(const RunState *state, const char *tuning) {
     Json *json = json_object_new_object();
     options_put(FIELDS, state, 0, json);
@@ -22,6 +44,8 @@ Json *state_json(const RunState *state, const char *tuning) {
     if (state->rows_end_in_eot) json_put_flag(json, "rows_end_in_eot", state->rows_end_in_eot);
     if (state->init_digest) json_put_hex(json, "init_digest", state->init_digest);
     if (state->branch_digest) json_put_hex(json, "branch_digest", state->branch_digest);
+    if (*state->parent.path.text) json_put(json, "parent", parent_json(&state->parent));
+    if (state->origin.step) json_put(json, "origin", origin_json(&state->origin));
     if (tuning) json_put_text(json, "tuning", tuning);
     return json;
 }
@@ -42,7 +66,37 @@ static uint64_t take_digest(Json *json, const char *key) {
     return digest;
 }
 
+/* These two give zeros for NULL, and return false for a value of another form. */
+static bool read_parent(const Json *json, Parent *parent) {
+    *parent = (Parent){0};
+    if (!json) return true;
+    const char *path = json_get_text(json, "path");
+    if (!path) return false;
+    parent->path = path_of("%s", path);
+    return json_get_int(json, "step", 0, (int64_t)MAX_STEPS, &parent->step) &&
+           json_get_hex(json, "weights_digest", &parent->weights_digest);
+}
+
+static bool read_origin(const Json *json, RowOrigin *origin) {
+    *origin = (RowOrigin){0};
+    if (!json) return true;
+    const Json *sources = json_get(json, "sources", json_type_array);
+    if (!sources || json_object_array_length(sources) > MAX_PORTIONS) return false;
+    origin->count = (int)json_object_array_length(sources);
+    for (int i = 0; i < origin->count; i++) {
+        const Json *source = json_object_array_get_idx(sources, (size_t)i);
+        if (!json_get_int(source, "taken", 0, INT64_MAX / 2, &origin->sources[i].taken)) return false;
+        if (!json_get_int(source, "shuffle_key", 0, MAX_PORTIONS, &origin->sources[i].shuffle_key)) return false;
+    }
+    return json_get_int(json, "step", 0, INT64_MAX, &origin->step);
+}
+
 bool state_from_json(RunState *state, const Json *json, Error *err) {
+    if (!read_parent(json_object_object_get(json, "parent"), &state->parent))
+        return fail(err, "the parent in its state is malformed");
+    if (!read_origin(json_object_object_get(json, "origin"), &state->origin))
+        return fail(err, "the origin in its state is malformed");
+
     Json *rest = NULL;
     if (json_object_deep_copy((Json *)json, &rest, NULL) != 0) return fail(err, "out of memory");
     state->unwatched = take_flag(rest, "unwatched");
@@ -50,6 +104,8 @@ bool state_from_json(RunState *state, const Json *json, Error *err) {
     state->init_digest = take_digest(rest, "init_digest");
     state->branch_digest = take_digest(rest, "branch_digest");
     json_object_object_del(rest, "tuning");
+    json_object_object_del(rest, "parent");
+    json_object_object_del(rest, "origin");
 
     /* A key that is still unknown could change what the run does next, so it is refused. */
     const bool ok = options_get(FIELDS, state, rest, err);

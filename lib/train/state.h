@@ -1,10 +1,18 @@
 /* What a run remembers from step to step besides its tensors, and what it decides from that. Checkpoints carry it. */
 #pragma once
 
+#include "data/order.h"
 #include "train/options.h"
 
 /* No step counts as a spike before there have been this many updates. */
 enum { SETTLING_STEPS = 10 };
+
+/* The checkpoint that a branch began from. */
+typedef struct {
+    Path path; /* It is empty if the run is no branch. */
+    int64_t step;
+    uint64_t weights_digest;
+} Parent;
 
 typedef struct {
     int64_t updates;      /* It leaves out those that were skipped. */
@@ -23,6 +31,8 @@ typedef struct {
     bool rows_end_in_eot;   /* Rows are padded, and end-of-text is their last target. Up to 0.2.0 it was not. */
     uint64_t init_digest;   /* The weights_digest of the --init model, or 0 if there was none or it is unknown. */
     uint64_t branch_digest; /* Like `branch`, but from what the options meant and not how they were spelled. */
+    Parent parent;
+    RowOrigin origin; /* Its step counts `skipped_data` too. */
 } RunState;
 
 /* The state as a checkpoint stores it. The device's choices from --tune, which may be NULL, travel with it. */

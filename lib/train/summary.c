@@ -24,8 +24,7 @@ static PRINTF_LIKE(3) void show(const Run *run, const char *title, const char *f
 /* The epochs of one source in this many steps. */
 static double passes(const Run *run, int source, int64_t steps) {
     const RowOrder *order = &run->trainer.order;
-    const double rows_taken = (double)(steps * order->rows_per_step) * order->mix.portions[source].share;
-    return rows_taken / (double)order_rows_per_epoch(order, source);
+    return order_rows_expected(order, source, steps) / (double)order_rows_per_epoch(order, source);
 }
 
 double run_passes(const Run *run, int64_t steps) {
@@ -196,7 +195,8 @@ static void show_start(const Run *run) {
         show(run, "skip", "the rows of %s", label_counted(run->state.skipped_data, "step").text);
     if (run->init) show(run, "start", "from the weights of %s", run->init->path.text);
     if (run->resumed)
-        show(run, "start", "resuming at step %lld from %s", (long long)run->first_step, run->resumed->path.text);
+        show(run, "start", "%s at step %lld from %s", run->leaves_parent ? "branching" : "resuming",
+             (long long)run->first_step, run->resumed->path.text);
 }
 
 void run_show_plan(const Run *run) {

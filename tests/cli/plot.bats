@@ -48,6 +48,18 @@ END
     refused 2 "--x takes steps, tokens, time or flops" "$ROOT/pipelines/plot.sh" --x epochs .
 }
 
+@test "plot.sh starts a branch, and a branch of that, where each left its parent" {
+    make_data
+    train_small --ckpt parent --val-every 4 --ckpt-at 5
+    train -q --branch-from parent/step_5.bin --ckpt child --lr 0.02 --ckpt-at 8
+    train -q --branch-from child/step_8.bin --ckpt grandchild --lr 0.03
+    same "$(places loss child parent) $(places "validation loss" child parent)" "[5,6,7,8,9,10,11] [3,7,11]"
+    same "$(places loss --x tokens grandchild)" "[864,960,1056,1152]"
+    seconds=$(jq -s 'map(select(.loss) | 96 / .tokens_per_s) | .[:6] + .[12:15] | add' parent/metrics.jsonl child/metrics.jsonl)
+    near "$(places loss --x time grandchild | jq first)" "$seconds" 1e-9
+    near "$(places loss --x time grandchild | jq last)" "$(ckpt-inspect --compare --json grandchild | jq .seconds)" 1e-9
+}
+
 @test "plot.sh draws against FLOPs, and labels runs by what differs" {
     make_data
     train_small --ckpt deep --steps 2

@@ -18,7 +18,7 @@ CHANGES=(shards=other ckpt=out preset=mistral config=seed.conf init=model
     log-every=3 val-every=1 val-tokens=16 eval=hellaswag=items.jsonl eval-every=1 eval-limit=1 eval-stride=4
     prompt=a sample-every=1 samples=2 sample-tokens=2 sample-top-k=2 sample-temperature=0.1
     ckpt-every=3 ckpt-time=0.001 ckpt-at=0 ckpt-schedule=1:2 ckpt-initial keep=1 keep-weights
-    resume-from=paused/step_0.bin skip-data=1 override stop-after=1 max-time=1h
+    resume-from=paused/step_0.bin skip-data=1 branch-from=paused override stop-after=1 max-time=1h
     gpus=1 rank-timeout=1m alone zero=1 device=cpu precision=bf16 threads=2 tune no-graphs
     no-deterministic profile dry-run json quiet)
 
@@ -116,7 +116,7 @@ idle() {
     printf '%s\n' 'optimizer = muon' 'untied-head = true' 'eval = loss=text' 'prompt = the' 'sample-tokens = 4' \
         'schedule = constant' 'weight-decay = 0' 'steps = 12' 'val-every = 0' 'val-tokens = 16384' >watched.conf
     # Here --min-lr moves only the rate's last bit, and what --recompute saves is too little to show in the plan.
-    each_acts_or_warns "$UNSEEN init resume-from optimizer untied-head min-lr recompute" --config watched.conf
+    each_acts_or_warns "$UNSEEN init resume-from branch-from optimizer untied-head min-lr recompute" --config watched.conf
 }
 
 # bats test_tags=slow,no-sanitizers
