@@ -16,6 +16,7 @@
 #include "base/error.h"
 #include "kernels/dropout.h"
 #include "kernels/fp8.h"
+#include "kernels/muon.h"
 
 #include <stddef.h>
 #include <stdint.h>
@@ -338,29 +339,31 @@ typedef struct {
     int64_t span_count;
     int64_t update; /* counted from 1, for the bias correction */
     double lr, beta1, beta2, epsilon, clip, clip_value, loss_scale;
+    bool cautious; /* A weight decays only where the update also moves it toward 0. */
 } AdamW;
 
 typedef struct {
     float *weights, *gradients, *momentum; /* (rows, columns), aligned only as floats are */
     void *working;                         /* as in AdamSpan */
     int64_t rows, columns;
+    float *second_moment; /* (max(rows, columns)) under NorMuon, and otherwise unused */
 } MuonMatrix;
 
 /* One Muon update. The gradient is multiplied by `gradient_scale`, and each element clipped to `clip_value`, unless
-   that is 0. Its Nesterov momentum X is scaled to norm 1, made nearly orthogonal by MUON_STEPS Newton-Schulz steps,
-   and multiplied by sqrt(max(1, rows / columns)). A step is X = (a + b A + c A^2) X, with A = X X^T.
-   The gradients are zero afterwards. */
+   that is 0. Its Nesterov momentum X is scaled to norm 1, made nearly orthogonal by the iteration of muon.h,
+   and multiplied by sqrt(max(1, rows / columns)). The gradients are zero afterwards.
+
+   Under NorMuon (Li et al. 2025, arXiv 2510.05491), a neuron is a row, or in a wide matrix a column. Its second moment
+   is a running mean of the mean square of its part of the orthogonal X. Each neuron is divided by the root of that,
+   and X is then scaled back to the norm that it had. */
 typedef struct {
     const MuonMatrix *matrices; /* a host pointer */
     int64_t count;
     double lr, momentum, weight_decay, gradient_scale, clip_value;
+    bool polar_express, normuon;
+    double normuon_beta; /* the decay rate of the second moment */
+    bool cautious;       /* A weight does not decay where the update moves it away from 0. */
 } Muon;
-
-enum { MUON_STEPS = 5 };
-#define MUON_A 3.4445F
-#define MUON_B (-4.7750F)
-#define MUON_C 2.0315F
-#define MUON_EPSILON 1e-7
 
 enum { EVERY_RANK = -1, COMM_ID_BYTES = 128 };
 
@@ -514,7 +517,7 @@ typedef struct {
 
 /* A back end that is loaded with dlopen exports one DeviceModule under this name. */
 #define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
-enum { DEVICE_MODULE_VERSION = 8 }; /* rises with every change to the types in this file */
+enum { DEVICE_MODULE_VERSION = 9 }; /* rises with every change to the types in this file */
 
 typedef struct {
     int version;

@@ -50,6 +50,7 @@ struct Hyperparameters {
     float unscale;          /* 1 / loss_scale */
     float step_size;        /* lr / (1 - beta1^t) */
     float v_correction;     /* 1 / sqrt(1 - beta2^t) */
+    bool cautious;
 };
 
 /* All that changes from one update to the next. Only the spans in use are sent. */
@@ -83,7 +84,9 @@ template <typename Dtype> __global__ void adamw_update(const double *grad_square
             const float g = fminf(fmaxf(gradient[i] * gradient_scale, -hyper.clip_value), hyper.clip_value);
             m[i] = m[i] * hyper.beta1 + g * hyper.one_minus_beta1;
             v[i] = v[i] * hyper.beta2 + g * g * hyper.one_minus_beta2;
-            w[i] = w[i] * own.decay - hyper.step_size * m[i] / (sqrtf(v[i]) * hyper.v_correction + hyper.epsilon);
+            const float change = hyper.step_size * m[i] / (sqrtf(v[i]) * hyper.v_correction + hyper.epsilon);
+            const bool decays = !hyper.cautious || change * w[i] > 0;
+            w[i] = w[i] * (decays ? own.decay : 1) - change;
         }
         m.store(span.first_moment, at);
         v.store(span.second_moment, at);
@@ -121,7 +124,8 @@ void gpu_adamw(Device *device, const AdamW *op) {
                                    .clip_value = op->clip_value ? (float)op->clip_value : INFINITY,
                                    .unscale = op->loss_scale ? (float)(1 / op->loss_scale) : 1,
                                    .step_size = (float)(op->lr / (1 - pow(op->beta1, (double)op->update))),
-                                   .v_correction = (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update)))};
+                                   .v_correction = (float)(1 / sqrt(1 - pow(op->beta2, (double)op->update))),
+                                   .cautious = op->cautious};
     for (int64_t first = 0; first < op->span_count; first += SPANS_AT_ONCE) {
         const int count = (int)min64(SPANS_AT_ONCE, op->span_count - first);
         Table table = {.hyper = hyper};

@@ -102,6 +102,7 @@ Cost cost_of_muon(const Device *device, const Muon *op) {
         cost.flops += MUON_STEPS * (2 * gemm_flops(shorter, shorter, longer) + gemm_flops(shorter, shorter, shorter));
         cost.bytes +=
             3 * (double)count * ACCUMULATED_BYTES + working_bytes(device, matrix->working, matrix->weights, count);
+        if (op->normuon) cost.bytes += (double)longer * ACCUMULATED_BYTES;
     }
     return cost;
 }

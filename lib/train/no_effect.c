@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define SAMPLING_OPTIONS "samples sample-tokens sample-top-k sample-temperature"
+#define WEIGHT_DECAY_OPTIONS "weight-decay-schedule decay-all decay-matrices-only cautious-decay"
 #define ROPE_BLEND_OPTIONS "rope-original-context rope-beta-slow rope-beta-fast rope-attention-factor"
 
 /* One source of options, and the run that it has been applied to. */
@@ -102,7 +103,7 @@ static void check_optimizer(const Check *check) {
     const bool has_both_starts = settings_has(check->source, "decay-from") && settings_has(check->source, "decay-last");
     const NoEffect rules[] = {
         {.options = "lr-scale-embedding lr-scale-head lr-scale-matrices min-lr warmup schedule decay-from decay-last "
-                    "weight-decay decay-all",
+                    "weight-decay " WEIGHT_DECAY_OPTIONS,
          .when = schedule->lr == 0,
          .reason = "with --lr 0"},
         {.options = "min-lr decay-from decay-last", .when = is_constant, .reason = "with --schedule constant"},
@@ -114,10 +115,14 @@ static void check_optimizer(const Check *check) {
          .when = !is_constant && schedule->min_lr == schedule->lr,
          .reason = "when --min-lr equals --lr"},
         {.options = "lr-scale-head", .when = !options->model.untied_head, .reason = "without --untied-head"},
-        {.options = "decay-all", .when = options->weight_decay == 0, .reason = "when --weight-decay is 0"},
-        {.options = "momentum momentum-warmup",
+        {.options = WEIGHT_DECAY_OPTIONS, .when = options->weight_decay == 0, .reason = "when --weight-decay is 0"},
+        {.options = "weight-decay-schedule",
+         .when = options->weight_decay_shape == WEIGHT_DECAY_WITH_LR && is_constant && schedule->warmup <= 1,
+         .reason = "when the rate that it follows is constant"},
+        {.options = "momentum momentum-warmup polar-express normuon normuon-beta",
          .when = options->optimizer != OPTIMIZER_MUON,
          .reason = "without --optimizer muon"},
+        {.options = "normuon-beta", .when = !options->normuon, .reason = "without --normuon"},
         {.options = "skip-loss-spikes skip-norm-spikes",
          .when = schedule->steps <= SETTLING_STEPS,
          .reason = "in a run that is too short to know its usual values"},

@@ -2,11 +2,13 @@
 
        group        tensors                       optimizer       learning rate               weight decay
        vectors      biases, norms and gains       AdamW           lr                          only under --decay-all
-       embedding    token and position tables     AdamW           lr * --lr-scale-embedding   yes
-       head         an untied output layer        AdamW           lr * --lr-scale-head        yes
-       matrices     the blocks' linear layers     AdamW or Muon   lr * --lr-scale-matrices    yes
+       embedding    token and position tables     AdamW           lr * --lr-scale-embedding   unless
+   --decay-matrices-only head         an untied output layer        AdamW           lr * --lr-scale-head        unless
+   --decay-matrices-only matrices     the blocks' linear layers     AdamW or Muon   lr * --lr-scale-matrices    yes
 */
 #include "train/optimizer.h"
+
+#include "base/arith.h"
 
 #include <math.h>
 
@@ -28,8 +30,10 @@ bool optimizer_uses_muon(const TrainOptions *options, const Param *param) {
     return uses_muon(options, group_of(param));
 }
 
-static double weight_decay_of(const TrainOptions *options, ParamGroup group) {
-    return group != GROUP_VECTORS || options->decay_all ? options->weight_decay : 0;
+static double weight_decay_of(const TrainOptions *options, ParamGroup group, int64_t step) {
+    if (group == GROUP_VECTORS && !options->decay_all) return 0;
+    if (group != GROUP_MATRICES && options->decay_matrices_only) return 0;
+    return options->weight_decay * schedule_weight_decay_factor(&options->schedule, options->weight_decay_shape, step);
 }
 
 static float *gradients_of(const Optimizer *optimizer, const Slice *slice) {
@@ -71,7 +75,7 @@ double optimizer_own_grad_squares(const Optimizer *optimizer) {
 }
 
 /* Lists this rank's slices of every AdamW group whose rate has this scale, and returns how many there are. */
-static int64_t list_adamw_spans(Optimizer *optimizer, double lr_scale) {
+static int64_t list_adamw_spans(Optimizer *optimizer, double lr_scale, int64_t step) {
     const TrainOptions *options = optimizer->options;
     const Zero *zero = &optimizer->zero;
     int64_t count = 0;
@@ -87,7 +91,7 @@ static int64_t list_adamw_spans(Optimizer *optimizer, double lr_scale) {
             .second_moment = optimizer_values(optimizer, SECOND_MOMENT, slice),
             .working = model_weights_of(optimizer, slice, 0),
             .count = slice->count,
-            .weight_decay = (float)weight_decay_of(options, group),
+            .weight_decay = (float)weight_decay_of(options, group, step),
         };
     }
     return count;
@@ -99,7 +103,7 @@ static void step_adamw(Optimizer *optimizer, const Update *update, double lr_sca
     const AdamW adamw = {
         .grad_squares = optimizer->grad_squares,
         .spans = optimizer->spans,
-        .span_count = list_adamw_spans(optimizer, lr_scale),
+        .span_count = list_adamw_spans(optimizer, lr_scale, update->step),
         .update = update->number,
         .lr = update->lr * lr_scale,
         .beta1 = options->beta1,
@@ -108,6 +112,7 @@ static void step_adamw(Optimizer *optimizer, const Update *update, double lr_sca
         .clip = options->clip,
         .clip_value = options->clip_value,
         .loss_scale = update->loss_scale,
+        .cautious = options->cautious_decay,
     };
     device->ops->adamw(device, &adamw);
 }
@@ -123,6 +128,7 @@ static int64_t list_muon_matrices(Optimizer *optimizer) {
         if (!zero_owns(zero, slice->piece) || group_of(param) != GROUP_MATRICES) continue;
         const ParamParts parts = param_parts(param, &zero->model->config);
         const int64_t columns = param->shape[1];
+        float *second_moment = optimizer->options->normuon ? optimizer_values(optimizer, SECOND_MOMENT, slice) : NULL;
         for (int part = 0; part < parts.count; part++) {
             const int64_t first = parts.items[part].first_row * columns;
             optimizer->matrices[count++] = (MuonMatrix){
@@ -132,7 +138,9 @@ static int64_t list_muon_matrices(Optimizer *optimizer) {
                 .working = model_weights_of(optimizer, slice, first),
                 .rows = parts.items[part].rows,
                 .columns = columns,
+                .second_moment = second_moment,
             };
+            if (second_moment) second_moment += max64(parts.items[part].rows, columns);
         }
     }
     return count;
@@ -155,9 +163,13 @@ static void step_muon(Optimizer *optimizer, const Update *update) {
         .count = list_muon_matrices(optimizer),
         .lr = update->lr * options->lr_scales[GROUP_MATRICES],
         .momentum = muon_momentum(options, update->step),
-        .weight_decay = weight_decay_of(options, GROUP_MATRICES),
+        .weight_decay = weight_decay_of(options, GROUP_MATRICES, update->step),
         .gradient_scale = unscale * clip_factor,
         .clip_value = options->clip_value,
+        .polar_express = options->polar_express,
+        .normuon = options->normuon,
+        .normuon_beta = options->normuon_beta,
+        .cautious = options->cautious_decay,
     };
     device->ops->muon(device, &muon);
 }

@@ -1,8 +1,9 @@
 /* AdamW and Muon. optimizer.c holds the update and its parameter groups, and optimizer_state.c the arrays.
 
    The optimizer has three arrays of floats: the master weights and the two moments. Muon keeps its momentum in the
-   first moment, and has no part in the second, which checkpoints hold as zeros. Under ZeRO a rank holds only the pieces
-   that it owns, end to end; dist/partition.h describes those. */
+   first moment, and has no part in the second, which checkpoints hold as zeros. NorMuon has a float for each neuron
+   there, at the start of the tensor. Under ZeRO a rank holds only the pieces that it owns, end to end; dist/partition.h
+   describes those. */
 #pragma once
 
 #include "dist/zero.h"
@@ -16,6 +17,7 @@ extern const char *const OPTIMIZER_STATES[OPTIMIZER_ARRAYS];
 typedef struct {
     const TrainOptions *options;
     Zero zero;
+    bool lends_arrays; /* Checkpoints are written from the arrays themselves, so any tensor that they have is whole. */
 
     /* These are on the device. In fp32 the model's own weights are the master weights, and that array is NULL. */
     float *arrays[OPTIMIZER_ARRAYS];

@@ -11,7 +11,18 @@ const char *const OPTIMIZER_STATES[OPTIMIZER_ARRAYS] = {
     [WEIGHTS_ARRAY] = NULL, [FIRST_MOMENT] = "adamw.m", [SECOND_MOMENT] = "adamw.v"};
 
 static bool has_slice(const Optimizer *optimizer, int array, const Slice *slice) {
-    return array != SECOND_MOMENT || !optimizer_uses_muon(optimizer->options, slice->param);
+    const TrainOptions *options = optimizer->options;
+    return array != SECOND_MOMENT || !optimizer_uses_muon(options, slice->param) || options->normuon;
+}
+
+/* How many of a slice's floats an array that has it holds. A tensor of Muon's is never cut, so it is one slice. */
+static int64_t held_count(const Optimizer *optimizer, int array, const Slice *slice) {
+    const Param *param = slice->param;
+    if (array != SECOND_MOMENT || !optimizer_uses_muon(optimizer->options, param)) return slice->count;
+    const ParamParts parts = param_parts(param, &optimizer->zero.model->config);
+    int64_t neurons = 0;
+    for (int part = 0; part < parts.count; part++) neurons += max64(parts.items[part].rows, param->shape[1]);
+    return neurons;
 }
 
 /* A slice's floats with the padding after it, which keeps the next one aligned. */
@@ -21,7 +32,7 @@ static int64_t padded_count(const Partition *partition, int64_t index) {
     return (ends_piece ? slice->piece->count : slice[1].piece_offset) - slice->piece_offset;
 }
 
-/* Lays each owner's slices end to end, without Muon's. */
+/* Lays each owner's slices end to end, without what Muon does not use. */
 static bool plan_second_moment(Optimizer *optimizer, Error *err) {
     const Partition *partition = &optimizer->zero.partition;
     int64_t *owned = memory_new((size_t)optimizer->zero.ranks->world_size, sizeof *owned, err);
@@ -30,7 +41,12 @@ static bool plan_second_moment(Optimizer *optimizer, Error *err) {
         const Slice *slice = &partition->slices[i];
         if (!has_slice(optimizer, SECOND_MOMENT, slice)) continue;
         optimizer->second_offsets[i] = owned[slice->piece->owner];
-        owned[slice->piece->owner] += padded_count(partition, i);
+        const int64_t held = held_count(optimizer, SECOND_MOMENT, slice);
+        if (held == slice->count || optimizer->lends_arrays) {
+            owned[slice->piece->owner] += padded_count(partition, i);
+        } else {
+            owned[slice->piece->owner] += round_up(held, DEVICE_ALIGNMENT / sizeof(float));
+        }
         optimizer->second_floats = max64(optimizer->second_floats, owned[slice->piece->owner]);
     }
     free(owned);
@@ -38,7 +54,8 @@ static bool plan_second_moment(Optimizer *optimizer, Error *err) {
 }
 
 bool optimizer_new(Optimizer *optimizer, const TrainOptions *options, Model *model, Ranks *ranks, Error *err) {
-    *optimizer = (Optimizer){.options = options};
+    *optimizer =
+        (Optimizer){.options = options, .lends_arrays = model->device->host_threads > 0 && ranks->world_size == 1};
     if (!zero_new(&optimizer->zero, model, ranks, (int)options->zero, err)) return false;
     const size_t pieces = (size_t)optimizer->zero.partition.piece_count;
     const size_t slices = (size_t)optimizer->zero.partition.slice_count;
@@ -112,8 +129,9 @@ static bool load_tensor(void *context, const Param *param, float *values, Error 
     if (is_models_own(loader->optimizer, loader->array)) return true; /* model_fill uploads those. */
     for (int64_t i = first; i < end; i++) {
         if (!zero_owns(zero, slices[i].piece)) continue;
+        const int64_t count = held_count(loader->optimizer, loader->array, &slices[i]);
         device->ops->upload(device, optimizer_values(loader->optimizer, loader->array, &slices[i]),
-                            values + slices[i].tensor_offset, (size_t)slices[i].count * sizeof *values);
+                            values + slices[i].tensor_offset, (size_t)count * sizeof *values);
     }
     return true;
 }
@@ -147,9 +165,10 @@ static void gather_slice(const Optimizer *optimizer, int array, const Slice *sli
     const bool receives = rank_0_lacks_it && !zero_owns(zero, slice->piece);
     const int64_t buffer_floats = RANKS_BUFFER_BYTES / sizeof(float);
 
-    for (int64_t done = 0; done < slice->count; done += buffer_floats) {
+    const int64_t count = held_count(optimizer, array, slice);
+    for (int64_t done = 0; done < count; done += buffer_floats) {
         void *data = receives ? ranks->buffer : optimizer_values(optimizer, array, slice) + done;
-        const int64_t bytes = min64(buffer_floats, slice->count - done) * (int64_t)sizeof(float);
+        const int64_t bytes = min64(buffer_floats, count - done) * (int64_t)sizeof(float);
         if (rank_0_lacks_it) {
             const Collective broadcast = {
                 .kind = BROADCAST_BYTES, .root = slice->piece->owner, .data = data, .bytes = bytes};

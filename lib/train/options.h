@@ -30,8 +30,9 @@ typedef struct {
 
     double beta1, beta2, epsilon, weight_decay, clip, clip_value, loss_spike, norm_spike;
     OptimizerKind optimizer;
-    bool decay_all;
-    double lr_scales[GROUP_COUNT], momentum, decay_last;
+    WeightDecayShape weight_decay_shape;
+    bool decay_all, decay_matrices_only, cautious_decay, polar_express, normuon;
+    double lr_scales[GROUP_COUNT], momentum, normuon_beta, decay_last;
     int64_t momentum_warmup;
     int64_t max_skips;
 

@@ -205,6 +205,8 @@ bool sources_resolve(OptionSources *sources, const char *preset, const ModelConf
 
     if (!apply_files_and_command_line(sources, options, err)) return false;
     sources->asked_micro_batch = options->micro_batch;
+    if (options->decay_all && options->decay_matrices_only)
+        return fail_usage(err, "--decay-all and --decay-matrices-only contradict each other; set one of them to false");
     if (!fit_shape(sources, init, options, err)) return false;
     if (!fit_seq_len(sources, options, err)) return false;
     return fit_batch(sources, options, err);

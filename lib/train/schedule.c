@@ -20,3 +20,9 @@ double schedule_lr(const Schedule *schedule, int64_t step) {
     const double warmup_factor = step < schedule->warmup ? (double)(step + 1) / (double)schedule->warmup : 1;
     return warmup_factor * decayed;
 }
+
+double schedule_weight_decay_factor(const Schedule *schedule, WeightDecayShape shape, int64_t step) {
+    if (shape == WEIGHT_DECAY_COSINE) return decay_factor(DECAY_COSINE, (double)step / (double)schedule->steps);
+    if (shape == WEIGHT_DECAY_WITH_LR && schedule->lr > 0) return schedule_lr(schedule, step) / schedule->lr;
+    return 1;
+}

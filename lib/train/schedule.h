@@ -17,3 +17,10 @@ typedef struct {
 } Schedule;
 
 double schedule_lr(const Schedule *schedule, int64_t step);
+
+/* The weight decay may fall too: along a cosine that spans the run, or in proportion to the learning rate. */
+typedef enum { WEIGHT_DECAY_CONSTANT, WEIGHT_DECAY_COSINE, WEIGHT_DECAY_WITH_LR } WeightDecayShape;
+#define WEIGHT_DECAY_CHOICES "constant|cosine|lr"
+
+/* The factor on the weight decay, which is at most 1. */
+double schedule_weight_decay_factor(const Schedule *schedule, WeightDecayShape shape, int64_t step);

@@ -11,9 +11,7 @@ static int64_t most_own_rows(const Trainer *trainer) {
 
 int64_t trainer_micro_batches(const Trainer *trainer) { return ceil_div(most_own_rows(trainer), trainer->micro_rows); }
 
-bool trainer_lends_arrays(const Trainer *trainer) {
-    return trainer->model->device->host_threads > 0 && trainer->ranks->world_size == 1;
-}
+bool trainer_lends_arrays(const Trainer *trainer) { return trainer->optimizer.lends_arrays; }
 
 size_t trainer_copy_bytes(const Trainer *trainer) {
     const size_t array_bytes = (size_t)trainer->model->params.parameters * sizeof(float);

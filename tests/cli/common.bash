@@ -10,6 +10,7 @@ bats_require_minimum_version 1.8.0
 ROOT=$BATS_TEST_DIRNAME/../..
 PATH=${LMPIPE_BUILD:-$ROOT/build}/bin:$PATH
 SMALL=(--layers 2 --heads 2 --width 16 --context 16 --batch-tokens 96 --steps 12 --lr 1e-2)
+LATER_MUON=(--optimizer muon --polar-express --normuon --cautious-decay --weight-decay 0.5 --weight-decay-schedule cosine)
 
 # Open MPI keeps memory to the end, which the leak checker would count.
 MPIRUN=(env "ASAN_OPTIONS=${ASAN_OPTIONS:-}:detect_leaks=0" mpirun --allow-run-as-root --oversubscribe --stdin none

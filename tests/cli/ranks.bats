@@ -253,3 +253,20 @@ teardown() {
         near "$(curve $stage)" "$(curve alone)" 1e-5
     done
 }
+
+@test "NorMuon's second moments pass between one process and sharded ranks, and take a float for each neuron" {
+    local options=("${UNEVEN[@]}" "${LATER_MUON[@]}" --activation swiglu --kv-heads 1 --steps 8)
+    make_data
+    train_small --ckpt alone "${options[@]}"
+    train_small --ckpt paused "${options[@]}" --stop-after 3
+    cp -R paused mixed
+    train_small --ckpt paused "${options[@]}"
+    same "$(digest paused)" "$(digest alone)"
+    on_ranks 3 --zero 2 --ckpt mixed "${options[@]}" --stop-after 2
+    train_small --ckpt mixed "${options[@]}"
+    near "$(curve mixed)" "$(curve alone)" 1e-4
+
+    # A block of GPT-2 has four square matrices of 768, and two of 768 by 3,072.
+    plan() { "${MPIRUN[@]}" -n 2 train -q --preset gpt2 --optimizer muon --threads 1 --dry-run --json "$@" | jq .memory_bytes; }
+    same "$(($(plan --normuon) - $(plan)))" $((4 * 12 * (4 * 768 + 2 * 3072)))
+}

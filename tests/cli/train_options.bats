@@ -14,6 +14,7 @@ CHANGES=(shards=other ckpt=out preset=mistral config=seed.conf init=model
     steps=3 epochs=0.01 tokens=96 batch-tokens=64 seq-len=8 micro-batch=1 recompute seed=1 pad-documents no-shuffle
     mask-documents lm-ratio=2 optimizer=muon lr=0.02 lr-scale-{embedding,head,matrices}"=2" min-lr=0 warmup=2 schedule=linear
     decay-from=2 decay-last=0.5 weight-decay=0.5 decay-all clip=0.01 clip-value=1e-4 beta1=0.5 beta2=0.5 epsilon=0.1
+    weight-decay-schedule=cosine decay-matrices-only cautious-decay polar-express normuon normuon-beta=0.5
     momentum=0.5 momentum-warmup=3 skip-loss-spikes=0.5 skip-norm-spikes=0.5 max-skips=1
     log-every=3 val-every=1 val-tokens=16 eval=hellaswag=items.jsonl eval-every=1 eval-limit=1 eval-stride=4
     prompt=a sample-every=1 samples=2 sample-tokens=2 sample-top-k=2 sample-temperature=0.1
@@ -128,6 +129,14 @@ idle() {
         [[ $scaling == none ]] || echo 'rope-factor = 2' >>rope.conf
         each_acts_or_warns rope-scaling --config rope.conf
     done
+}
+
+@test "NorMuon's beta and each option of the weight decay change a run that has both" {
+    make_inputs
+    CHANGES=(normuon-beta=0.5 weight-decay-schedule={cosine,lr} decay-matrices-only cautious-decay)
+    each_acts_or_warns "" --optimizer muon --normuon
+    each_acts_or_warns "" --optimizer muon --normuon --schedule constant
+    refused 2 "--decay-all and --decay-matrices-only contradict" "${BASE[@]}" --dry-run --decay-all --decay-matrices-only
 }
 
 @test "options for new weights have no effect under --init" {

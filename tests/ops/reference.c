@@ -219,7 +219,8 @@ void reference_adamw(double *weight, double *m, double *v, double gradient, Adam
     *v = rules.beta2 * *v + (1 - rules.beta2) * gradient * gradient;
     double m_hat = *m / (1 - pow(rules.beta1, (double)rules.update));
     double v_hat = *v / (1 - pow(rules.beta2, (double)rules.update));
-    *weight -= rules.lr * (m_hat / (sqrt(v_hat) + rules.epsilon) + rules.weight_decay * *weight);
+    const double weight_decay = rules.cautious && m_hat * *weight <= 0 ? 0 : rules.weight_decay;
+    *weight -= rules.lr * (m_hat / (sqrt(v_hat) + rules.epsilon) + weight_decay * *weight);
 }
 
 /* out += square x, where `square` is (rows, rows), and the others are (rows, columns). */
@@ -231,7 +232,7 @@ static void multiply_from_the_left(double *out, const double *square, const doub
 }
 
 /* X = (a + b A + c A^2) X, with A = X X^T. A kernel may instead multiply a tall X from the right. */
-static void newton_schulz_step(double *x, int64_t rows, int64_t columns) {
+static void quintic_step(double *x, int64_t rows, int64_t columns, const double abc[3]) {
     const int64_t count = rows * columns;
     double *a = calloc((size_t)(rows * rows + 2 * count), sizeof *a);
     double *a_x = a + rows * rows;
@@ -239,13 +240,39 @@ static void newton_schulz_step(double *x, int64_t rows, int64_t columns) {
     reference_linear(a, x, x, NULL, (LinearShape){.tokens = rows, .inputs = columns, .outputs = rows});
     multiply_from_the_left(a_x, a, x, rows, columns);
     multiply_from_the_left(a_a_x, a, a_x, rows, columns);
-    for (int64_t i = 0; i < count; i++) x[i] = 3.4445 * x[i] - 4.7750 * a_x[i] + 2.0315 * a_a_x[i];
+    for (int64_t i = 0; i < count; i++) x[i] = abc[0] * x[i] + abc[1] * a_x[i] + abc[2] * a_a_x[i];
     free(a);
 }
 
-void reference_muon(double *weight, double *momentum, double *gradient, int64_t rows, int64_t columns, double lr,
-                    double beta, double weight_decay) {
-    const int64_t count = rows * columns;
+/* A neuron is a row, or in a wide matrix a column. */
+static void normalise_neurons(double *x, double *second_moment, MuonRules rules) {
+    const int64_t count = rules.rows * rules.columns;
+    const bool wide = rules.rows < rules.columns;
+    const int64_t neurons = wide ? rules.columns : rules.rows;
+    double norm_before = 0;
+    double norm_after = 0;
+    for (int64_t i = 0; i < neurons; i++) second_moment[i] *= rules.normuon_beta;
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t neuron = wide ? i % rules.columns : i / rules.columns;
+        second_moment[neuron] += (1 - rules.normuon_beta) * x[i] * x[i] * (double)neurons / (double)count;
+        norm_before = hypot(norm_before, x[i]);
+    }
+    for (int64_t i = 0; i < count; i++) {
+        x[i] /= sqrt(fmax(second_moment[wide ? i % rules.columns : i / rules.columns], 1e-10));
+        norm_after = hypot(norm_after, x[i]);
+    }
+    for (int64_t i = 0; i < count; i++) x[i] *= norm_before / fmax(norm_after, 1e-10);
+}
+
+void reference_muon(double *weight, double *momentum, double *second_moment, double *gradient, MuonRules rules) {
+    static const double NEWTON_SCHULZ[3] = {3.4445, -4.7750, 2.0315};
+    static const double POLAR_EXPRESS[5][3] = {{8.156554525, -22.483292926, 15.878769915},
+                                               {4.042929935, -2.808917466, 0.500017845},
+                                               {3.891667802, -2.772484153, 0.506064818},
+                                               {3.285753658, -2.368129493, 0.464490242},
+                                               {2.346541326, -1.709782838, 0.423235512}};
+    const int64_t count = rules.rows * rules.columns;
+    const double beta = rules.momentum;
     double *x = gradient;
     double norm = 0;
     for (int64_t i = 0; i < count; i++) {
@@ -253,8 +280,14 @@ void reference_muon(double *weight, double *momentum, double *gradient, int64_t 
         x[i] = beta * momentum[i] + (1 - beta) * gradient[i];
         norm = hypot(norm, x[i]);
     }
-    for (int64_t i = 0; i < count; i++) x[i] /= norm + 1e-7;
-    for (int step = 0; step < 5; step++) newton_schulz_step(x, rows, columns);
-    for (int64_t i = 0; i < count; i++)
-        weight[i] -= lr * (weight_decay * weight[i] + sqrt(fmax(1, (double)rows / (double)columns)) * x[i]);
+    for (int64_t i = 0; i < count; i++) x[i] /= rules.polar_express ? 1.02 * norm + 1e-6 : norm + 1e-7;
+    for (int step = 0; step < 5; step++)
+        quintic_step(x, rules.rows, rules.columns, rules.polar_express ? POLAR_EXPRESS[step] : NEWTON_SCHULZ);
+    if (rules.normuon) normalise_neurons(x, second_moment, rules);
+
+    const double scale = sqrt(fmax(1, (double)rules.rows / (double)rules.columns));
+    for (int64_t i = 0; i < count; i++) {
+        const double weight_decay = rules.cautious && x[i] * weight[i] < 0 ? 0 : rules.weight_decay;
+        weight[i] -= rules.lr * (weight_decay * weight[i] + scale * x[i]);
+    }
 }

@@ -64,11 +64,17 @@ double reference_cross_entropy(double *logits, int64_t vocab, int32_t target, do
 typedef struct {
     double lr, beta1, beta2, epsilon, weight_decay;
     int64_t update;
+    bool cautious;
 } AdamRules;
 
 /* Updates one weight and its moments in place. */
 void reference_adamw(double *weight, double *m, double *v, double gradient, AdamRules rules);
 
-/* The same for one matrix. It spoils `gradient`. */
-void reference_muon(double *weight, double *momentum, double *gradient, int64_t rows, int64_t columns, double lr,
-                    double beta, double weight_decay);
+typedef struct {
+    int64_t rows, columns;
+    double lr, momentum, weight_decay, normuon_beta;
+    bool polar_express, normuon, cautious;
+} MuonRules;
+
+/* The same for one matrix. It spoils `gradient`. Only NorMuon uses `second_moment`. */
+void reference_muon(double *weight, double *momentum, double *second_moment, double *gradient, MuonRules rules);

@@ -31,6 +31,7 @@ typedef struct {
     double norm; /* of the gradient, without the loss scale */
     double clip, clip_value, loss_scale;
     int64_t update;
+    bool cautious;
 } AdamCase;
 
 /* The norm is clipped as PyTorch's clip_grad_norm_ clips it. */
@@ -70,7 +71,8 @@ static void check_adamw(AdamCase settings) {
                       .epsilon = 1e-3,
                       .clip = settings.clip,
                       .clip_value = settings.clip_value,
-                      .loss_scale = settings.loss_scale};
+                      .loss_scale = settings.loss_scale,
+                      .cautious = settings.cautious};
     provide_workspace(training_extent(1, 1, 1));
     device->ops->adamw(device, &op);
 
@@ -80,7 +82,8 @@ static void check_adamw(AdamCase settings) {
                                  .beta2 = op.beta2,
                                  .epsilon = op.epsilon,
                                  .weight_decay = spans[s].weight_decay,
-                                 .update = op.update};
+                                 .update = op.update,
+                                 .cautious = op.cautious};
         for (int64_t i = offsets[s]; i < offsets[s] + spans[s].count; i++) {
             if (isfinite(settings.norm)) {
                 reference_adamw(&weights.host[i], &first_moment.host[i], &second_moment.host[i],
@@ -104,6 +107,10 @@ static void adamw_clips_decays_by_span_and_clears_the_gradients(void **state) {
     check_adamw((AdamCase){.norm = 4, .update = 1000});
 }
 
+static void adamw_decays_cautiously_only_what_the_update_shrinks(void **state) {
+    check_adamw((AdamCase){.norm = 0.5, .update = 7, .cautious = true});
+}
+
 static void adamw_clips_a_norm_near_zero_as_pytorch_does(void **state) {
     check_adamw((AdamCase){.norm = 5e-7, .clip = 1, .update = 1});
     check_adamw((AdamCase){.norm = 3e-6, .clip = 1e-6, .update = 1});
@@ -117,6 +124,7 @@ static void adamw_keeps_a_non_finite_gradient_from_the_weights(void **state) {
 static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(sum_of_squares_matches),
     cmocka_unit_test(adamw_clips_decays_by_span_and_clears_the_gradients),
+    cmocka_unit_test(adamw_decays_cautiously_only_what_the_update_shrinks),
     cmocka_unit_test(adamw_clips_a_norm_near_zero_as_pytorch_does),
     cmocka_unit_test(adamw_keeps_a_non_finite_gradient_from_the_weights),
 };

@@ -1,6 +1,7 @@
 """fast-tiny's model and optimizers beside their definitions in PyTorch, in double precision."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -11,6 +12,17 @@ from torch.nn import functional
 LAYERS, HEADS, WIDTH, LENGTH, ROWS, CAP = 3, 2, 48, 40, 5, 4
 RATES = {"tokens.weight": 3.0, "head.weight": 0.5}
 LR, MATRIX_SCALE, DECAY, RISE_STEPS, STEPS = 4e-3, 2, 0.1, 4, 8
+
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+POLAR_EXPRESS = [  # The values that nanochat and modded-nanogpt both use.
+    (8.156554525, -22.483292926, 15.878769915),
+    (4.042929935, -2.808917466, 0.500017845),
+    (3.891667802, -2.772484153, 0.506064818),
+    (3.285753658, -2.368129493, 0.464490242),
+    (2.346541326, -1.709782838, 0.423235512),
+]
+LATER_RECORDS = dict.fromkeys(["polar-express", "normuon", "cautious-decay", "decay-matrices-only"], "yes")
+LATER_RECORDS |= {"weight-decay": 2, "weight-decay-schedule": "cosine"}
 
 
 def norm(x, weight=None):
@@ -48,16 +60,57 @@ def logits_of(w, ids, head_size, qkv_widths):
     return CAP * torch.tanh(functional.linear(norm(x, w["norm.weight"]), w["head.weight"]) / CAP)
 
 
-def orthogonalised(direction):
-    """Through the singular values, on which a Newton-Schulz step is a polynomial."""
-    left, values, right = torch.linalg.svd(direction / (direction.norm() + 1e-7), full_matrices=False)
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    return left * values @ right * max(1, direction.shape[0] / direction.shape[1]) ** 0.5
+def orthogonalised(direction, polar_express):
+    """Through the singular values, on which each step is a polynomial."""
+    length = 1.02 * direction.norm() + 1e-6 if polar_express else direction.norm() + 1e-7
+    left, values, right = torch.linalg.svd(direction / length, full_matrices=False)
+    for a, b, c in POLAR_EXPRESS if polar_express else NEWTON_SCHULZ:
+        values = a * values + b * values**3 + c * values**5
+    return left * values @ right
 
 
-@pytest.mark.parametrize(("kv_heads", "head_size"), [(HEADS, WIDTH // HEADS), (1, 40)])
-def test_losses_and_weights_follow_pytorchs(tool, english, tmp_path, kv_heads, head_size):
+def muon_change(direction, second_moments, key, extras):
+    change = orthogonalised(direction, "polar-express" in extras)
+    rows, columns = change.shape
+    if "normuon" in extras:
+        squares = change.square().mean(1 if rows >= columns else 0, keepdim=True)
+        second_moments[key] = second_moments.get(key, 0 * squares).lerp(squares, 1 - extras.get("normuon-beta", 0.9))
+        scaled = change / second_moments[key].clamp(min=1e-10).sqrt()
+        change = scaled * change.norm() / scaled.norm()
+    return change * max(1, rows / columns) ** 0.5
+
+
+def weight_decay_at(step, warmth, extras):
+    factors = {"constant": 1, "cosine": math.cos(math.pi / 2 * step / STEPS) ** 2, "lr": warmth}
+    return extras.get("weight-decay", DECAY) * factors[extras.get("weight-decay-schedule", "constant")]
+
+
+def step_adamw(adamw, warmth, decay, extras):
+    """PyTorch's AdamW has no cautious decay, so that is applied here, to the weights that its step has shrunk."""
+    before = [group["params"][0].detach().clone() for group in adamw.param_groups]
+    cautious = "cautious-decay" in extras
+    for group in adamw.param_groups:
+        group["lr"] = warmth * group["peak"]
+        group["weight_decay"] = 0 if cautious else decay * group["decays"]
+    adamw.step()
+    for group, old in zip(adamw.param_groups, before, strict=True):
+        new = group["params"][0].data
+        if cautious:
+            new -= group["lr"] * decay * group["decays"] * old * ((old - new) * old > 0)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "head_size", "extras"),
+    [
+        (HEADS, WIDTH // HEADS, {}),
+        (1, 40, {}),
+        (HEADS, WIDTH // HEADS, {"polar-express": "yes"}),
+        (1, 40, {"normuon": "yes", "normuon-beta": 0.6}),
+        (1, 40, {"cautious-decay": "yes", "weight-decay": 2, "weight-decay-schedule": "lr", "warmup": 5}),
+        (1, 40, LATER_RECORDS),
+    ],
+)
+def test_losses_and_weights_follow_pytorchs(tool, english, tmp_path, kv_heads, head_size, extras):
     qkv_widths = [HEADS * head_size, kv_heads * head_size, kv_heads * head_size]
     (tmp_path / "merges").touch()
     stream = tool("tokenize", "--merges", tmp_path / "merges", stdin=english[:20_000].encode())
@@ -88,7 +141,7 @@ def test_losses_and_weights_follow_pytorchs(tool, english, tmp_path, kv_heads, h
         "clip": 0.5,
         "init-zero": "no",
     }
-    options = [f"--{key}={value}" for key, value in (shape | rules).items()]
+    options = [f"--{key}={value}" for key, value in (shape | rules | extras).items()]
     options += ["--preset=fast-tiny", "--no-shuffle", "--micro-batch=2", "--val-every=0", "--ckpt-initial", "--json"]
     ours = [
         json.loads(line)
@@ -99,8 +152,10 @@ def test_losses_and_weights_follow_pytorchs(tool, english, tmp_path, kv_heads, h
     momenta = {
         name: torch.zeros_like(tensor) for name, tensor in w.items() if name.startswith("blocks") and tensor.dim() == 2
     }
+    decayed = [] if "decay-matrices-only" in extras else RATES
+    second_moments = {}
     groups = [
-        {"params": [w[name]], "lr": LR * RATES.get(name, 1), "weight_decay": DECAY * (name in RATES)}
+        {"params": [w[name]], "peak": LR * RATES.get(name, 1), "decays": name in decayed}
         for name in w
         if name not in momenta
     ]
@@ -112,13 +167,16 @@ def test_losses_and_weights_follow_pytorchs(tool, english, tmp_path, kv_heads, h
         loss.backward()
         length = torch.nn.utils.clip_grad_norm_(w.values(), 0.5).item()
         gap = max(gap, abs(loss.item() - line["loss"]), abs(length / line["grad_norm"] - 1))
-        adamw.step()
+        warmth = min(1, (step + 1) / extras.get("warmup", 1))
+        decay = weight_decay_at(step, warmth, extras)
+        step_adamw(adamw, warmth, decay, extras)
         keep = 0.85 + 0.1 * min(1, step / RISE_STEPS)
         for name, momentum in momenta.items():
             direction = w[name].grad.lerp(momentum.lerp_(w[name].grad, 1 - keep), keep)
             parts = direction.split(qkv_widths) if "qkv" in name else [direction]
-            change = torch.cat([orthogonalised(part) for part in parts])
-            w[name].data -= LR * MATRIX_SCALE * (DECAY * w[name].data + change)
+            change = torch.cat([muon_change(part, second_moments, (name, i), extras) for i, part in enumerate(parts)])
+            shrunk = w[name].data * (change * w[name].data >= 0) if "cautious-decay" in extras else w[name].data
+            w[name].data -= warmth * LR * MATRIX_SCALE * (decay * shrunk + change)
         for tensor in w.values():
             tensor.grad = None
     final = load_file(tmp_path / f"run/step_{STEPS - 1}.bin")
@@ -127,3 +185,8 @@ def test_losses_and_weights_follow_pytorchs(tool, english, tmp_path, kv_heads, h
     assert len(ours) == STEPS
     assert gap < 1e-4
     assert worst < 1e-3
+    for name in momenta if "normuon" in extras else []:
+        expected = torch.cat([moment.flatten() for key, moment in second_moments.items() if key[0] == name])
+        stored = final["adamw.v." + name].flatten().double()
+        assert error(stored[: len(expected)], expected) < 1e-3
+        assert not stored[len(expected) :].any()

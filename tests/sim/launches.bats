@@ -36,6 +36,16 @@ graphs_change_nothing() {
     graphs_change_nothing --preset fast-tiny --dropout 0.1 --clip 0.1
 }
 
+@test "graphs change no bit under NorMuon, as its weight decay falls; it resumes, and follows the CPU" {
+    make_data
+    graphs_change_nothing "${LATER_MUON[@]}"
+    train_small --ckpt paused "${LATER_MUON[@]}" --stop-after 2
+    train_small --ckpt paused "${LATER_MUON[@]}"
+    same "$(digest paused)" "$(digest with)"
+    train_small --ckpt cpu "${LATER_MUON[@]}" --device cpu
+    near "$(curve with)" "$(curve cpu)" 1e-4
+}
+
 @test "graphs change no bit in fp16, as the loss scale falls" {
     make_data
     toy folder model "" 1000

@@ -63,8 +63,11 @@ static void update_range(const void *context, int64_t begin, int64_t end) {
         g = vec_min(vec_max(g, vec_splat(-job.clip_value)), vec_splat(job.clip_value));
         Vec m = vec_load_some(span.first_moment + i, left) * beta1 + g * one_minus_beta1;
         Vec v = vec_load_some(span.second_moment + i, left) * beta2 + g * g * one_minus_beta2;
-        Vec w = vec_load_some(span.weights + i, left) * job.decay -
-                job.step_size * m / (vec_sqrt(v) * job.v_correction + (float)op.epsilon);
+        const Vec change = job.step_size * m / (vec_sqrt(v) * job.v_correction + (float)op.epsilon);
+        Vec w = vec_load_some(span.weights + i, left);
+        Vec decay = vec_splat(job.decay);
+        if (op.cautious) decay = vec_select(change * w > 0, decay, vec_splat(1));
+        w = w * decay - change;
         vec_store_some(span.gradients + i, (Vec){0}, left);
         vec_store_some(span.first_moment + i, m, left);
         vec_store_some(span.second_moment + i, v, left);

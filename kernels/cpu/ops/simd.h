@@ -23,6 +23,8 @@ typedef float Vec __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t VecMask __attribute__((vector_size(LANES * sizeof(float))));
 typedef uint32_t VecBits __attribute__((vector_size(LANES * sizeof(float))));
 
+ALWAYS_INLINE Vec vec_select(VecMask mask, Vec a, Vec b) { return (Vec)((mask & (VecMask)a) | (~mask & (VecMask)b)); }
+
 /* vec_max and vec_min give `b` if either is NaN. */
 #if LANES == 16 && defined __AVX512F__
 #include <immintrin.h>
@@ -37,7 +39,6 @@ ALWAYS_INLINE Vec vec_max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 ALWAYS_INLINE Vec vec_min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 ALWAYS_INLINE Vec vec_sqrt(Vec a) { return _mm256_sqrt_ps(a); }
 #else
-ALWAYS_INLINE Vec vec_select(VecMask mask, Vec a, Vec b) { return (Vec)((mask & (VecMask)a) | (~mask & (VecMask)b)); }
 ALWAYS_INLINE Vec vec_fma(Vec a, Vec b, Vec c) { return a * b + c; }
 ALWAYS_INLINE Vec vec_max(Vec a, Vec b) { return vec_select(a > b, a, b); }
 ALWAYS_INLINE Vec vec_min(Vec a, Vec b) { return vec_select(a < b, a, b); }
