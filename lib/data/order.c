@@ -110,6 +110,7 @@ bool order_find_row(const RowOrder *order, int64_t step, int64_t place, Row *row
     row->source = turn.source;
 
     if (order->mix.row_length || portion->chats) return portion->find_row(portion, index, &row->window, err);
+    if (order->fills_rows) return documents_find_row(&order->documents[turn.source], index, &row->window, err);
     if (order->documents) {
         Window document;
         if (!documents_find(&order->documents[turn.source], index, &document, err)) return false;

@@ -30,7 +30,8 @@ typedef struct {
     int64_t length, rows_per_step;
     uint64_t seed;
     bool shuffle;
-    const Documents *documents; /* If each row is one padded document, those of each source; otherwise NULL. */
+    const Documents *documents; /* If each row starts with a document, those of each source; otherwise NULL. */
+    bool fills_rows;            /* Such a row goes on through the next documents, and is not padded. */
     bool omits_end_of_text;     /* Padded rows stop one target short, as they did up to lmpipe 0.2.0. */
 } RowOrder;
 

@@ -100,7 +100,7 @@ static bool check_checkpoint(const Run *run, const ModelFile *saved, InitModel i
 }
 
 bool run_check_parent(Run *run, Error *err) {
-    static const char *const FIXED[] = {"optimizer", "batch-tokens", NULL};
+    static const char *const FIXED[] = {"depth", "optimizer", "batch-tokens", NULL};
     const ModelFile *parent = run->resumed;
     if (!check_same_model(run, parent, err)) return false;
     if (!train_options_agree_in(&run->options, parent->training, FIXED, err)) {

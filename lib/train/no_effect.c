@@ -81,11 +81,11 @@ static void check_batches(const Check *check) {
         if (!dataset_source_has_conversations(&run->data.sources[i])) has_only_chats = false;
     }
     const NoEffect rules[] = {
-        {.options = "pad-documents", .when = run->sources.row_length > 0, .reason = "on packed rows"},
-        {.options = "pad-documents mask-documents",
+        {.options = "pad-documents align-documents", .when = run->sources.row_length > 0, .reason = "on packed rows"},
+        {.options = "pad-documents align-documents mask-documents",
          .when = has_only_chats,
          .reason = "on conversations, which are always packed and masked"},
-        {.options = "mask-documents",
+        {.options = "align-documents mask-documents",
          .when = check->options->pad_documents && run->sources.row_length == 0,
          .reason = "with --pad-documents, whose rows are one document each"},
         {.options = "lm-ratio",

@@ -19,6 +19,8 @@ const Option TRAIN_OPTIONS[] = {
     SETTING(TEXT, preset, "preset", "NAME", "a set of defaults; list shows them (default: one that suits the job)"),
     UNSAVED(LIST, config_files, "config", "FILE", "key = value lines, applied after the preset; may be repeated"),
     DEFINING(TEXT, init, "init", "MODEL", "start from this model's shape and weights"),
+    DEFINING(COUNT, depth, "depth", "N", "one dial: N layers, and the width, length, batch and rates that suit them",
+             .max = MAX_DEPTH),
 
     OPTION_GROUP("Model"),
     MODEL_OPTIONS(TrainOptions, model.),
@@ -49,6 +51,8 @@ const Option TRAIN_OPTIONS[] = {
     DEFINING(COUNT, init_rules.seed, "seed", "N",
              "for the initial weights, the order of rows and dropout (default: 0)"),
     DEFINING(FLAG, pad_documents, "pad-documents", NULL, "each row is one document and its end-of-text, then padding"),
+    DEFINING(FLAG, align_documents, "align-documents", NULL,
+             "each row starts where a document does, and has no padding"),
     DEFINING(FLAG, mask_documents, "mask-documents", NULL, "a token attends only within its own document"),
     DEFINING(FLAG, no_shuffle, "no-shuffle", NULL, "take the rows in the order of the data"),
     DEFINING(REAL, lm_ratio, "lm-ratio", "X",

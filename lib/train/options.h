@@ -9,6 +9,8 @@
 #define MAX_STEPS 2e9
 #define MAX_BATCH_TOKENS 1e9
 
+enum { MAX_DEPTH = 256 };
+
 typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerKind;
 
 /* The optimizer's parameter groups; optimizer.c has their table. */
@@ -19,6 +21,7 @@ typedef struct {
     TextList shards, config_files;
     const char *ckpt, *preset, *init, *branch_from;
 
+    int64_t depth;
     ModelConfig model; /* Its vocabulary is no option: that comes with the data. */
     InitRules init_rules;
     double dropout, dropout_rates[DROP_PLACES];
@@ -26,7 +29,7 @@ typedef struct {
     Schedule schedule;
     double epochs, lm_ratio;
     int64_t tokens, batch_tokens, seq_len, micro_batch;
-    bool no_shuffle, pad_documents, mask_documents, recompute;
+    bool no_shuffle, pad_documents, align_documents, mask_documents, recompute;
 
     double beta1, beta2, epsilon, weight_decay, clip, clip_value, loss_spike, norm_spike;
     OptimizerKind optimizer;

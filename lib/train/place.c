@@ -31,7 +31,8 @@ static RowOrigin origin_in_new_mix(const RowOrder *of_parent, const Mix *mix, in
 }
 
 bool run_place_branch(Run *run, const RowOrder *order, Error *err) {
-    static const char *const ROW_OPTIONS[] = {"seq-len", "seed", "no-shuffle", "pad-documents", NULL};
+    static const char *const ROW_OPTIONS[] = {"seq-len",         "seed", "no-shuffle", "pad-documents",
+                                              "align-documents", NULL};
     const ModelFile *parent = run->resumed;
     const int64_t step = run->first_step + run->state.skipped_data;
     const RowOrigin afresh = {.step = step};

@@ -1,6 +1,7 @@
 #include "train/resolve.h"
 
 #include "base/arith.h"
+#include "train/depth.h"
 
 #include <math.h>
 #include <string.h>
@@ -207,8 +208,11 @@ bool sources_resolve(OptionSources *sources, const char *preset, const ModelConf
     sources->asked_micro_batch = options->micro_batch;
     if (options->decay_all && options->decay_matrices_only)
         return fail_usage(err, "--decay-all and --decay-matrices-only contradict each other; set one of them to false");
+    const bool has_dial = options->depth > 0 && !sources_follow_parent(sources);
+    if (has_dial && !depth_set_shape(sources, options, err)) return false;
     if (!fit_shape(sources, init, options, err)) return false;
     if (!fit_seq_len(sources, options, err)) return false;
+    if (has_dial && !depth_set_training(sources, options, err)) return false;
     return fit_batch(sources, options, err);
 }
 

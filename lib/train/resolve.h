@@ -18,6 +18,8 @@ typedef struct {
     TrainOptions preset_options; /* What the preset and the parent alone give. */
     int64_t asked_micro_batch;   /* The plan may later lower the option itself. */
 
+    int64_t vocab_size; /* That of the data's tokenizer. */
+
     /* What the data asks for, if its rows are packed: their length, and whether they come in pairs of both kinds. */
     int64_t row_length;
     bool row_pairs;

@@ -9,6 +9,11 @@
 /* Packed rows are taken as they are, whatever --pad-documents says. */
 static bool pads_documents(const Run *run) { return run->options.pad_documents && !run->sources.row_length; }
 
+/* Padded rows start with a document already. */
+static bool aligns_documents(const Run *run) {
+    return run->options.align_documents && !run->options.pad_documents && !run->sources.row_length;
+}
+
 /* Validation takes its conversations in order, so that its rows do not depend on the seed. */
 static bool pack_conversations(Run *run, Split split, Mix *mix, Error *err) {
     const PackingRules rules = {.length = run->options.seq_len,
@@ -26,14 +31,17 @@ static bool keeps_old_padding(const Run *run) {
 
 static bool make_rows_of_documents(Run *run, RowOrder *order, Error *err) {
     Documents *documents = run->documents[SPLIT_TRAIN];
+    const int32_t end_of_text = dataset_vocab(&run->data)->end_of_text;
+    order->fills_rows = aligns_documents(run);
+    const int64_t spacing = order->fills_rows ? order->length : 1;
     for (int i = 0; i < order->mix.count; i++) {
         Portion *portion = &order->mix.portions[i];
         if (portion->chats) continue;
-        if (!documents_index(&documents[i], portion->tokens, dataset_vocab(&run->data)->end_of_text, err)) return false;
+        if (!documents_index_rows(&documents[i], portion->tokens, end_of_text, spacing, err)) return false;
         portion->tokens = documents[i].closed;
     }
     order->documents = documents;
-    order->omits_end_of_text = keeps_old_padding(run);
+    order->omits_end_of_text = !order->fills_rows && keeps_old_padding(run);
     return true;
 }
 
@@ -64,7 +72,8 @@ bool run_make_order(Run *run, RowOrder *order, int64_t *rows, Error *err) {
                         .shuffle = !options->no_shuffle};
     if (run->contrastive) order->mix = contrastive_mix(run->contrastive, options->seq_len);
     if (!pack_conversations(run, SPLIT_TRAIN, &order->mix, err)) return false;
-    if (pads_documents(run) && !make_rows_of_documents(run, order, err)) return false;
+    const bool needs_documents = pads_documents(run) || aligns_documents(run);
+    if (needs_documents && !make_rows_of_documents(run, order, err)) return false;
     fit_batch_to_conversations(run, order);
     run->state.rows_end_in_eot = pads_documents(run) && !order->omits_end_of_text;
 
@@ -84,6 +93,11 @@ bool run_validation_mix(Run *run, Mix *mix, Error *err) {
     if (ok && run->state.rows_end_in_eot)
         ok = documents_as_rows(mix, run->documents[SPLIT_VAL], end_of_text, run->options.seq_len, err);
     return ranks_agree(&run->ranks, ok, err);
+}
+
+double run_share_in_aligned_rows(const Run *run, int source) {
+    const Documents *documents = &run->documents[SPLIT_TRAIN][source];
+    return (double)(documents->count * documents->spacing) / (double)max64(1, documents->tokens.count);
 }
 
 void run_warn_of_long_conversations(const Run *run) {
@@ -107,6 +121,11 @@ static bool refuse_small_source(const Run *run, int source, int64_t needed, Erro
     if (portion->chats)
         return fail(err, "the conversations of %s fill %s, but one step takes %s; use more, or --batch-tokens %lld",
                     name, label_counted(rows, "row").text, label_count(needed).text, (long long)rows * order->length);
+    if (order->fills_rows)
+        return fail(
+            err,
+            "%s gives %s under --align-documents, but one step takes %s; use more documents, or lower --batch-tokens",
+            name, label_counted(rows, "row").text, label_count(needed).text);
     if (order->documents)
         return fail(err, "%s has %s, but one step takes %s; use more, or lower --batch-tokens", name,
                     label_counted(rows, "document").text, label_count(needed).text);

@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 #include "base/tool.h"
 #include "train/control.h"
+#include "train/depth.h"
 #include "train/no_effect.h"
 #include "train/save_schedule.h"
 
@@ -25,6 +26,7 @@ static PresetChoice choose_preset(const Run *run) {
     if (run->options.preset && sources_set(&run->sources, "preset"))
         return (PresetChoice){.name = run->options.preset, .reason = "as asked"};
     if (before) return (PresetChoice){.name = before, .reason = "as when the run began"};
+    if (run->options.depth) return (PresetChoice){.name = DEPTH_PRESET, .reason = "the default under --depth"};
     if (run->options.init && run->sources.conversations.count > 0)
         return (PresetChoice){.name = CHAT_PRESET, .reason = "the default under --init for conversations"};
     if (run->options.init) return (PresetChoice){.name = "finetune", .reason = "the default under --init"};
@@ -202,6 +204,7 @@ static bool open_data(Run *run, Error *err) {
         return fail_usage(err, "both --shards DIR and --ckpt DIR are needed");
     if (!dataset_open(&run->data, options->shards.items, options->shards.count, err)) return false;
     const Mix mix = dataset_mix(&run->data, SPLIT_TRAIN);
+    run->sources.vocab_size = dataset_vocab(&run->data)->size;
     run->sources.row_length = mix.row_length;
     run->sources.row_pairs = mix_has_both(&mix);
     run->sources.conversations = dataset_conversations(&run->data, SPLIT_TRAIN);

@@ -7,6 +7,7 @@
      loop.c      takes the steps, and ends        monitor.c   runs validation, tasks and samples
      record.c    logs steps and writes metrics    saving.c    writes and prunes checkpoints
      parent.c    starts a branch from its parent  place.c     finds a branch's place in the data
+     depth.c     has the rules of --depth
      first_batch.c  spells out the rows of the first step
 
    The step itself is in step.c. */
@@ -29,7 +30,7 @@ typedef struct {
     TrainOptions options;
     const char *preset_reason;
     Dataset data;                                   /* It is empty in a dry run without data. */
-    Documents documents[SPLIT_COUNT][MAX_PORTIONS]; /* Those of each source, under --pad-documents. */
+    Documents documents[SPLIT_COUNT][MAX_PORTIONS]; /* Those of each source, if rows start with them. */
     ChatRows chats[SPLIT_COUNT][MAX_PORTIONS];      /* Those of each source of conversations. */
     Vocab vocab; /* The data's, with the chat template of the start if the data has none. It owns nothing. */
     Bpe *bpe;    /* It is NULL for bare ids. */
@@ -89,6 +90,9 @@ bool run_save_parent_metrics(const Run *run, const char *folder, Error *err);
 bool run_make_order(Run *run, RowOrder *order, int64_t *rows, Error *err);
 void run_warn_of_long_conversations(const Run *run);
 bool run_check_enough_data(const Run *run, Error *err);
+
+/* The share of a source's training tokens that --align-documents keeps. */
+double run_share_in_aligned_rows(const Run *run, int source);
 
 /* The validation split, in rows of the kind that the run trains on. To pad them, it must once read the whole split.
    All ranks call it, and it fails on all or none. */

@@ -118,6 +118,17 @@ static void show_schedule(const Run *run) {
          choice_word(DECAY_CHOICES, (int)schedule->shape).text, final_lr);
 }
 
+/* The other lines of the plan have the rest of what --depth chose. */
+static void show_depth(const Run *run) {
+    const TrainOptions *options = &run->options;
+    const double lr = options->schedule.lr;
+    const double head_scale = options->lr_scales[options->model.untied_head ? GROUP_HEAD : GROUP_EMBEDDING];
+    show(run, "depth", "%lld: %s; rates %g for embeddings, %g for the head, %g for matrices; weight decay %g",
+         (long long)options->depth, label_counted(options->schedule.steps * options->batch_tokens, "token").text,
+         lr * options->lr_scales[GROUP_EMBEDDING], lr * head_scale, lr * options->lr_scales[GROUP_MATRICES],
+         options->weight_decay);
+}
+
 static void show_packed_source(const Run *run, int source) {
     const Mix *mix = &run->trainer.order.mix;
     const Portion *portion = &mix->portions[source];
@@ -136,11 +147,15 @@ static void show_source(const Run *run, int source) {
     Label size = label_counted(portion->tokens.count, "training token");
     if (order->mix.count > 1) share = path_of("%.3g%% from %s: ", 100 * portion->share, options->shards.items[source]);
     if (folder_count > 1) folders = path_of(" in %d folders", folder_count);
-    if (order->documents) size = label_counted(order->documents[source].count, "padded document");
+    if (order->documents)
+        size = label_counted(order->documents[source].count, order->fills_rows ? "aligned row" : "padded document");
     if (portion->chats) size = label_counted(portion->chats->kept, "conversation");
     show(run, "data", "%s%s%s; %.3g passes over them, %s", share.text, size.text, folders.text,
          passes(run, source, options->schedule.steps), options->no_shuffle ? "in order" : "shuffled");
     const ChatRows *chats = portion->chats;
+    if (!chats && order->fills_rows)
+        show(run, "aligning", "the rows hold %.1f%% of the tokens; the rest are the ends of documents that did not fit",
+             100 * run_share_in_aligned_rows(run, source));
     if (!chats) return;
     show(run, "packing", "%s, %.1f%% full, with %s to learn; the template is %s",
          label_counted(chats->count, "row").text, 100 * share_filled(chats->inputs, chats->count, chats->length),
@@ -209,6 +224,7 @@ void run_show_plan(const Run *run) {
     show_model(run);
     show_memory_and_ranks(run);
     show_schedule(run);
+    if (options->depth) show_depth(run);
     if (options->shards.count) show_data(run);
     show_start(run);
 }

@@ -5,14 +5,14 @@ load common
 load faults
 
 # Each option of --help, with a value that base.conf does not give it.
-CHANGES=(shards=other ckpt=out preset=mistral config=seed.conf init=model
+CHANGES=(shards=other ckpt=out preset=mistral config=seed.conf init=model depth=2
     layers=3 heads=4 width=8 mlp-width=8 context=8 norm=rms positions=rope activation=gelu no-bias untied-head
     no-projection scale-by-layer qk-norm embedding-norm value-residual embedding-shortcut soft-cap=1 norm-epsilon=0.1
     kv-heads=1 head-size=4 qkv-bias qk-norm-gain window=3 rope-{base=50,scaling=linear,factor=3,original-context=64}
     rope-{beta-slow=0.01,beta-fast=2,attention-factor=2} init-scheme=plain init-mlp-by-depth init-zero
     dropout{,-embedding,-attention,-attention-branch,-mlp-branch,-activation}"=0.2"
     steps=3 epochs=0.01 tokens=96 batch-tokens=64 seq-len=8 micro-batch=1 recompute seed=1 pad-documents no-shuffle
-    mask-documents lm-ratio=2 optimizer=muon lr=0.02 lr-scale-{embedding,head,matrices}"=2" min-lr=0 warmup=2 schedule=linear
+    align-documents mask-documents lm-ratio=2 optimizer=muon lr=0.02 lr-scale-{embedding,head,matrices}"=2" min-lr=0 warmup=2 schedule=linear
     decay-from=2 decay-last=0.5 weight-decay=0.5 decay-all clip=0.01 clip-value=1e-4 beta1=0.5 beta2=0.5 epsilon=0.1
     weight-decay-schedule=cosine decay-matrices-only cautious-decay polar-express normuon normuon-beta=0.5
     momentum=0.5 momentum-warmup=3 skip-loss-spikes=0.5 skip-norm-spikes=0.5 max-skips=1
@@ -153,7 +153,8 @@ idle() {
     pack-icl -q --mode lm --seq-len 16 stream | shard -q -o packed
     local plan=("${BASE[@]}" --dry-run)
     idle "val-every val-tokens" "${plan[@]}" --shards unsplit --val-every 2 --val-tokens 16
-    idle "lm-ratio pad-documents" "${plan[@]}" --shards packed --pad-documents --lm-ratio 2
+    idle "align-documents lm-ratio pad-documents" "${plan[@]}" --shards packed --pad-documents --align-documents --lm-ratio 2
+    idle align-documents "${plan[@]}" --pad-documents --align-documents
     refused 0 "the weight in --shards data:3 has no effect" "${plan[@]}" --shards data:3
     idle micro-batch "${plan[@]}" --micro-batch 3
     idle "min-lr schedule" "${plan[@]}" --decay-from 3 --min-lr 0 --schedule linear

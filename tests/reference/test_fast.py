@@ -22,7 +22,7 @@ POLAR_EXPRESS = [  # The values that nanochat and modded-nanogpt both use.
     (2.346541326, -1.709782838, 0.423235512),
 ]
 LATER_RECORDS = dict.fromkeys(["polar-express", "normuon", "cautious-decay", "decay-matrices-only"], "yes")
-LATER_RECORDS |= {"weight-decay": 2, "weight-decay-schedule": "cosine"}
+LATER_RECORDS |= {"weight-decay": 2, "weight-decay-schedule": "cosine", "align-documents": "yes"}
 
 
 def norm(x, weight=None):
@@ -58,6 +58,20 @@ def logits_of(w, ids, head_size, qkv_widths):
         wide = functional.linear(norm(x, w[block + "mlp.norm.weight"]), w[block + "mlp.expand.weight"]).relu().square()
         x = x + functional.linear(wide, w[block + "mlp.contract.weight"]) + w[block + "shortcut_gain"] * first
     return CAP * torch.tanh(functional.linear(norm(x, w["norm.weight"]), w["head.weight"]) / CAP)
+
+
+def rows_of(documents, aligned):
+    """Each row has its inputs, and then its last target."""
+    if not aligned:
+        ids = [token for document in documents for token in document]
+        return [ids[first : first + LENGTH + 1] for first in range(0, len(ids), LENGTH)]
+    rows, row = [], []
+    for document in documents:
+        row += document
+        if len(row) >= LENGTH:
+            rows.append([*row, 256][: LENGTH + 1])
+            row = []
+    return rows
 
 
 def orthogonalised(direction, polar_express):
@@ -113,9 +127,12 @@ def step_adamw(adamw, warmth, decay, extras):
 def test_losses_and_weights_follow_pytorchs(tool, english, tmp_path, kv_heads, head_size, extras):
     qkv_widths = [HEADS * head_size, kv_heads * head_size, kv_heads * head_size]
     (tmp_path / "merges").touch()
-    stream = tool("tokenize", "--merges", tmp_path / "merges", stdin=english[:20_000].encode())
-    tool("shard", "-o", tmp_path / "data", stdin=stream)
-    ids = torch.tensor([256, *map(int, tool("tokenize", "--decode", "--ids", stdin=stream).split())])
+    words = english[:20_000].split()
+    documents = [" ".join(words[i : i + 1 + i % 11]).encode() for i in range(0, len(words), 12)]
+    stream = tool("tokenize", "--merges", tmp_path / "merges", "--lines", stdin=b"\n".join(documents))
+    tool("shard", "-o", tmp_path / "data", "--val-fraction", 0, stdin=stream)
+    lines = tool("tokenize", "--decode", "--ids", stdin=stream).splitlines()
+    rows = rows_of([[256, *map(int, line.split())] for line in lines], "align-documents" in extras)
     shape = {
         "layers": LAYERS,
         "heads": HEADS,
@@ -161,9 +178,9 @@ def test_losses_and_weights_follow_pytorchs(tool, english, tmp_path, kv_heads, h
     ]
     adamw, gap = torch.optim.AdamW(groups, betas=(0.9, 0.95)), 0
     for step, line in enumerate(ours):
-        batch = ids[step * ROWS * LENGTH :][: ROWS * LENGTH + 1]
-        logits = logits_of(w, batch[:-1].view(ROWS, LENGTH), head_size, qkv_widths)
-        loss = functional.cross_entropy(logits.flatten(0, 1), batch[1:])
+        batch = torch.tensor(rows[step * ROWS :][:ROWS])
+        logits = logits_of(w, batch[:, :-1], head_size, qkv_widths)
+        loss = functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
         length = torch.nn.utils.clip_grad_norm_(w.values(), 0.5).item()
         gap = max(gap, abs(loss.item() - line["loss"]), abs(length / line["grad_norm"] - 1))

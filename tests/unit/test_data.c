@@ -187,6 +187,22 @@ static void padded_rows_take_each_document_once_and_stay_inside_it(void **state)
     documents_free(&documents);
 }
 
+/* A row of 17,000 enters three documents of 7,000, and spans a block of the index. The tenth would run past the end. */
+static void aligned_rows_start_at_the_first_document_that_the_last_row_did_not_enter(void **state) {
+    Error err;
+    Documents documents;
+    const Tokens tokens = {.count = 9 * 21000 + 16999, .read = read_documents, .source = NULL, .part = 7000};
+    assert_ok(documents_index_rows(&documents, tokens, 0, 17000, &err), err);
+    const RowOrder order = {
+        .mix = mix_of(tokens), .length = 17000, .rows_per_step = 2, .documents = &documents, .fills_rows = true};
+    for (int64_t i = 0; i < 20; i++) {
+        const Window window = window_at(&order, i, &(int){0});
+        assert_int_equal(window.first, i % 9 * 21000);
+        assert_int_equal(window.count, 17000);
+    }
+    documents_free(&documents);
+}
+
 static void each_pass_takes_every_row_once_in_its_own_order(void **state) {
     const RowOrder order = {
         .mix = mix_of((Tokens){.count = 60 * 8 + 5}), .length = 8, .rows_per_step = 7, .seed = 3, .shuffle = true};
@@ -259,6 +275,7 @@ int main(void) {
         cmocka_unit_test(validation_is_a_hundredth_between_a_floor_and_a_cap),
         cmocka_unit_test(the_cut_moves_to_a_nearby_document),
         cmocka_unit_test(padded_rows_take_each_document_once_and_stay_inside_it),
+        cmocka_unit_test(aligned_rows_start_at_the_first_document_that_the_last_row_did_not_enter),
         cmocka_unit_test(each_pass_takes_every_row_once_in_its_own_order),
         cmocka_unit_test(a_mix_keeps_to_its_shares_and_takes_each_sources_rows_in_turn),
         scratch_test(a_shuffle_keeps_documents_whole_and_does_not_depend_on_memory),
