@@ -98,7 +98,7 @@ static void muon_normalises_rows_or_the_columns_of_a_wide_matrix(void **state) {
     check_muon((MuonCase){.rows = 5, .columns = 21, .normuon = true});
     check_muon((MuonCase){.rows = 32, .columns = 32, .normuon = true});
     check_muon((MuonCase){.rows = 75, .columns = 37, .normuon = true});
-    check_muon((MuonCase){.rows = 3, .columns = 701, .normuon = true});
+    check_muon((MuonCase){.rows = 2, .columns = 1101, .normuon = true});
 }
 
 static void muon_decays_cautiously_unless_the_update_grows_the_weight(void **state) {
