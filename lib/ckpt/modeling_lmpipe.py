@@ -34,6 +34,7 @@ class Shared:
         self.cache = cache
         self.embedded = x
         self.first_v: Tensor | None = None
+        self.value_embeddings: dict[int, Tensor] = {}  # by layer
         self.rope: tuple[Tensor, Tensor] | None = None
         if config.lmpipe["positions"] == "rope":
             angles = positions.cpu()[:, None, :, None] * torch.tensor(config.rope_frequencies, dtype=torch.float64)
@@ -78,6 +79,8 @@ class Attention(nn.Module):  # type: ignore[misc]
             if self.layer == 0:
                 shared.first_v = v
             v = v + self.value_gain * shared.first_v
+        if self.layer in shared.value_embeddings:
+            v = v + shared.value_embeddings[self.layer]
         q, k, v = (part.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for part in (q, k, v))  # (B, H, T, D)
         if options.get("qk-norm-gain"):
             q, k = self.q_norm(q), self.k_norm(k)
@@ -138,6 +141,12 @@ class LmpipeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         self.tokens = nn.Embedding(config.vocab_size, width)
         if options["positions"] == "learned":
             self.positions = nn.Embedding(config.max_position_embeddings, width)
+        if options.get("value-embeddings"):
+            self.value_layers = range((config.num_hidden_layers - 1) % 2, config.num_hidden_layers, 2)
+            kv_width = config.num_key_value_heads * config.head_dim
+            self.value_embeddings = nn.Embedding(config.vocab_size, len(self.value_layers) * kv_width)
+        if options.get("backout"):
+            self.backout_gain = nn.Parameter(torch.full((width,), -0.2))
         if options["embedding-norm"]:
             self.embedding = nn.ModuleDict({"norm": new_norm(options, width)})
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
@@ -172,8 +181,15 @@ class LmpipeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         if options["embedding-norm"]:
             x = self.embedding.norm(x)
         shared = Shared(self.config, x, position_ids, attention_mask, cache)
-        for block in self.blocks:
+        if options.get("value-embeddings"):
+            parts = self.value_embeddings(input_ids).chunk(len(self.value_layers), dim=-1)
+            shared.value_embeddings = dict(zip(self.value_layers, parts, strict=True))
+        for layer, block in enumerate(self.blocks):
+            if layer == len(self.blocks) // 2:
+                middle = x
             x = block(x, shared)
+        if options.get("backout"):
+            x = x + self.backout_gain * middle
         logits = functional.linear(self.norm(x), (self.head if options["untied-head"] else self.tokens).weight)
         if options["soft-cap"]:
             logits = options["soft-cap"] * torch.tanh(logits / options["soft-cap"])

@@ -96,6 +96,8 @@ static void lay_out_forward(Model *model, Arena *arena, void *scratch) {
     }
     if (config->embedding_shortcut) acts->first_residual = dtype_buffer(model, arena, config->width);
     if (config->value_residual) acts->first_v = dtype_buffer(model, arena, model_kv_width(config));
+    if (config->value_embeddings) acts->value_embeddings = dtype_buffer(model, arena, model_value_table_width(config));
+    if (config->backout) acts->middle_residual = dtype_buffer(model, arena, config->width);
     acts->attention_out = scratch;
     acts->mlp_out = scratch;
     acts->residual_final = dtype_buffer(model, arena, config->width);
@@ -130,6 +132,11 @@ static void lay_out_backward(Model *model, Arena *arena, void *scratch) {
     if (config->activation == MLP_SWIGLU) grads->d_hidden = dtype_buffer(model, arena, config->mlp_width);
     if (config->embedding_shortcut) grads->d_first_residual = dtype_buffer(model, arena, config->width);
     if (config->value_residual) grads->d_first_v = dtype_buffer(model, arena, model_kv_width(config));
+    if (config->backout) grads->d_middle_residual = dtype_buffer(model, arena, config->width);
+
+    /* A block has read its own embedding for the last time, even under --recompute, before it has that one's gradient.
+     */
+    grads->d_value_embeddings = model->acts.value_embeddings;
 }
 
 void activations_lay_out(Model *model, Arena *arena) {

@@ -14,7 +14,7 @@ typedef struct {
     void *residual_in;      /* (N, C) the residual stream as it enters the block */
     float *attention_stats; /* (N, 2) the mean and rstd of residual_in */
     void *attention_in;     /* (N, C) norm(residual_in); operand */
-    void *qkv;              /* (N, H + 2 K, D) q, k and v, after RoPE, QK-norm and the value residual */
+    void *qkv;              /* (N, H + 2 K, D) q, k and v, after RoPE, QK-norm, and the value residual and embedding */
     float *qk_scales;       /* N x (H + K): what QK-norm multiplied each query and key by */
     void *qk_normed;        /* N x (H + K) x D: q and k before the gains of --qk-norm-gain */
     float *logsumexp;       /* (rows, H, length) of each query's scores */
@@ -35,6 +35,8 @@ typedef struct {
     float *embedding_stats; /* (N, 2) the mean and rstd of embedded */
     void *first_residual;   /* (N, C) a copy of block 0's residual_in, for --embedding-shortcut */
     void *first_v;          /* (N, K, D) a copy of block 0's v, for --value-residual */
+    void *value_embeddings; /* (N, blocks that have one, K, D) each token's row of their table */
+    void *middle_residual;  /* (N, C) a copy of the middle block's residual_in, for --backout */
 
     /* Every block overwrites these two, and the next norm adds them to the residual stream. No backward pass may read
        them. Under --no-projection, heads_out is added and attention_out is not written. */
@@ -69,6 +71,7 @@ typedef struct {
     void *d_attention_in;
 
     void *d_first_residual, *d_first_v; /* summed over the blocks */
+    void *d_value_embeddings, *d_middle_residual;
     void *d_embedded;
 } ActivationGrads;
 

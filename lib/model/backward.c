@@ -54,6 +54,7 @@ static void self_attention_backward(const Pass *pass, int64_t layer, const void 
     }
 
     attention_backward(pass, layer, (AttentionGradArgs){.d_out = d_heads_out, .d_qkv = grads->d_qkv});
+    if (model_has_value_embedding(config, layer)) add_value_embedding_backward(pass, layer);
     prepare_qkv_backward(pass, layer);
 
     if (uses_fp8(pass)) d_qkv_to_fp8(pass, layer);
@@ -85,6 +86,8 @@ static const void *block_backward(const Pass *pass, int64_t layer, const void *d
     mlp_backward(pass, layer, d_mlp_out);
     const void *d_attention_out = add_and_norm_backward(pass, MLP_NORM, layer, attention, mlp_norm);
     self_attention_backward(pass, layer, d_attention_out);
+    if (model_backs_out(&pass->model->config, layer))
+        residual_add(pass, (ResidualArgs){.to = grads->d_residual, .from = grads->d_middle_residual});
     if (layer > 0) return norm_after_block_backward(pass, layer - 1, ATTENTION_NORM, attention_norm);
     norm_backward(pass, ATTENTION_NORM, layer, attention_norm);
     return NULL;
@@ -96,6 +99,7 @@ static void input_backward(const Pass *pass) {
     const Activations *acts = &pass->model->acts;
     const ActivationGrads *grads = &pass->model->grads;
 
+    if (config->value_embeddings) value_embeddings_backward(pass);
     if (config->embedding_shortcut)
         residual_add(pass, (ResidualArgs){.to = grads->d_residual, .from = grads->d_first_residual});
     if (config->embedding_norm) {
@@ -122,13 +126,15 @@ void backward(const Pass *pass) {
     zero_buffer(pass, grads->d_residual, config->width);
     if (config->embedding_shortcut) zero_buffer(pass, grads->d_first_residual, config->width);
     if (config->value_residual) zero_buffer(pass, grads->d_first_v, model_kv_width(config));
+    if (config->backout) zero_buffer(pass, grads->d_middle_residual, config->width);
 
     const NormGradArgs final_norm = {.d_out = grads->d_final_out,
                                      .in = model->acts.residual_final,
                                      .stats = model->acts.final_stats,
                                      .d_in = grads->d_residual};
     const void *d_mlp_out = norm_after_block_backward(pass, last, FINAL_NORM, final_norm);
-    bucket_ready(model, config->layers); /* the final norm and the head */
+    if (config->backout) backout_backward(pass, grads->d_residual);
+    bucket_ready(model, config->layers); /* the backout, the final norm and the head */
 
     for (int64_t layer = last; layer >= 0; layer--) {
         /* The last block's activations are still those that the forward pass left. */

@@ -35,7 +35,7 @@ typedef struct {
     double soft_cap;
     int64_t kv_heads, head_size;
     CountList windows; /* They repeat through the layers, and 0 is no window. */
-    bool qkv_bias, qk_norm_gain;
+    bool qkv_bias, qk_norm_gain, value_embeddings, backout;
     RopeConfig rope;
 } ModelConfig;
 
@@ -83,6 +83,10 @@ typedef struct {
                   .max = MAX_WIDTH), \
     TENSOR_OPTION(__VA_ARGS__, FLAG, qkv_bias, "qkv-bias", NULL, "of the linear layers, only q, k and v have biases"), \
     TENSOR_OPTION(__VA_ARGS__, FLAG, qk_norm_gain, "qk-norm-gain", NULL, "QK-norm with learnt gains, before RoPE"), \
+    TENSOR_OPTION(__VA_ARGS__, FLAG, value_embeddings, "value-embeddings", NULL, \
+                  "every other block adds an embedding of its own to the values"), \
+    TENSOR_OPTION(__VA_ARGS__, FLAG, backout, "backout", NULL, \
+                  "a share of the middle block's input is subtracted before the head"), \
     POSITION_OPTION(__VA_ARGS__, COUNTS, windows, "window", "N,...", \
                     "the most tokens that each layer attends to, in turn (default: 0, all)", .max = MAX_CONTEXT), \
     POSITION_OPTION(__VA_ARGS__, REAL, rope.base, "rope-base", "X", "RoPE's theta (default: 0, which is 10000)"), \
@@ -126,6 +130,20 @@ static inline int64_t model_kv_width(const ModelConfig *config) {
 }
 static inline int64_t model_qkv_width(const ModelConfig *config) {
     return model_q_width(config) + 2 * model_kv_width(config);
+}
+
+/* Under --value-embeddings, the last block has one, and so does every second block before it. A token's embeddings lie
+   side by side in one row of the table, and block L has number L / 2. */
+static inline bool model_has_value_embedding(const ModelConfig *config, int64_t layer) {
+    return config->value_embeddings && layer % 2 == (config->layers - 1) % 2;
+}
+static inline int64_t model_value_table_width(const ModelConfig *config) {
+    return (config->layers + 1) / 2 * model_kv_width(config);
+}
+
+/* Whether this is the block whose input --backout takes from the final residual stream. */
+static inline bool model_backs_out(const ModelConfig *config, int64_t layer) {
+    return config->backout && layer == config->layers / 2;
 }
 
 /* The most tokens that a token attends to in this layer, itself included; or 0 for all. */

@@ -127,5 +127,8 @@ double model_training_flops(const Model *model, const Batch *batch) {
         const int64_t layers_like_it = ceil_div(config->layers - layer, period);
         pairs += (double)layers_like_it * ((double)pairs_in_batch(batch, model_window(config, layer)) - tokens / 2);
     }
-    return 6 * tokens * (double)model->params.parameters + 12 * (double)model_q_width(config) * pairs;
+    /* The value embeddings are only looked up, and may outnumber all the other parameters. */
+    const Param *value_table = params_find(&model->params, VALUE_TABLE, NO_LAYER);
+    const int64_t parameters = model->params.parameters - (value_table ? value_table->count : 0);
+    return 6 * tokens * (double)parameters + 12 * (double)model_q_width(config) * pairs;
 }

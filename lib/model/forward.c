@@ -26,6 +26,7 @@ static void input_forward(const Pass *pass) {
         embedding(pass, x);
     }
     if (config->embedding_shortcut) residual_copy(pass, (ResidualArgs){.to = acts->first_residual, .from = x});
+    if (config->value_embeddings) value_embeddings(pass);
 }
 
 /* attention_in (N, C) -> what attention adds to the residual stream (N, C), which it returns */
@@ -37,6 +38,7 @@ static const void *self_attention_forward(const Pass *pass, int64_t layer) {
     /* (N, C) -> (N, H + 2 K, D), and then RoPE, QK-norm and the value residual */
     linear(pass, QKV, layer, (LinearArgs){.in = block->attention_in, .out = block->qkv});
     prepare_qkv(pass, layer);
+    if (model_has_value_embedding(config, layer)) add_value_embedding(pass, layer);
 
     /* (N, H + 2 K, D) -> heads_out (N, H, D). This is where prefill and decode fill the KV cache. */
     if (pass->mode == PASS_DECODE) {
@@ -112,8 +114,16 @@ static void add_and_mlp_norm_forward(const Pass *pass, int64_t layer, const void
 static void add_and_final_norm_forward(const Pass *pass) {
     const Activations *acts = &pass->model->acts;
     const int64_t last = pass->model->config.layers - 1;
+    const void *x = pass->model->blocks[last].residual_mid;
+
+    /* The backward pass reads residual_mid, so the backout goes into a copy. */
+    if (pass->model->config.backout) {
+        residual_copy(pass, (ResidualArgs){.to = acts->residual_final, .from = x});
+        backout(pass, acts->residual_final);
+        x = acts->residual_final;
+    }
     add_and_norm(pass, FINAL_NORM, NO_LAYER,
-                 (AddNormArgs){.in = pass->model->blocks[last].residual_mid,
+                 (AddNormArgs){.in = x,
                                .addend = acts->mlp_out,
                                .branch = {.kind = MLP_BRANCH, .layer = last},
                                .residual = acts->residual_final,
@@ -129,11 +139,15 @@ static void block_body_forward(const Pass *pass, int64_t layer) {
 }
 
 static void block_forward(const Pass *pass, int64_t layer) {
+    const Model *model = pass->model;
     if (layer == 0) {
         attention_norm_forward(pass, layer); /* its residual_in is the embedding, so there is nothing to add */
     } else {
         add_and_attention_norm_forward(pass, layer);
     }
+    if (model_backs_out(&model->config, layer))
+        residual_copy(pass,
+                      (ResidualArgs){.to = model->acts.middle_residual, .from = model->blocks[layer].residual_in});
     block_body_forward(pass, layer);
     mlp_down_forward(pass, layer);
 }

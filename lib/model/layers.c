@@ -108,6 +108,30 @@ void embedding_dropout(const Pass *pass, void *x) {
     if (op.dropout.rate != 0) model->device->ops->drop(model->device, &op);
 }
 
+static Embed value_embed_op(const Pass *pass) {
+    const Model *model = pass->model;
+    return (Embed){.out = model->acts.value_embeddings,
+                   .ids = model->inputs.ids,
+                   .token_table = weight_of(model, VALUE_TABLE, NO_LAYER),
+                   .rows = pass->rows,
+                   .length = pass->length,
+                   .width = model_value_table_width(&model->config)};
+}
+
+void value_embeddings(const Pass *pass) {
+    Device *device = pass->model->device;
+    const Embed op = value_embed_op(pass);
+    device->ops->embed(device, &op);
+}
+
+void value_embeddings_backward(const Pass *pass) {
+    const Model *model = pass->model;
+    const Embed op = value_embed_op(pass);
+    const EmbedGrad grad = {.d_token_table = gradient_of(model, VALUE_TABLE, NO_LAYER),
+                            .d_out = model->grads.d_value_embeddings};
+    model->device->ops->embed_backward(model->device, &op, &grad);
+}
+
 /* Norms */
 
 static Norm norm_op(const Pass *pass, Module module, int64_t layer, NormArgs args) {
@@ -393,6 +417,63 @@ static void shortcut(const Pass *pass, ResidualArgs args, Write write) {
 
 void residual_copy(const Pass *pass, ResidualArgs args) { shortcut(pass, args, OVERWRITE); }
 void residual_add(const Pass *pass, ResidualArgs args) { shortcut(pass, args, ADD_TO); }
+
+/* A block's part of the value embeddings, or of their gradient. */
+static Heads own_value_embedding(const Pass *pass, void *all, int64_t layer) {
+    const ModelConfig *config = &pass->model->config;
+    return (Heads){.data = element_at(pass, all, layer / 2 * model_kv_width(config)),
+                   .stride = model_value_table_width(config)};
+}
+
+static void move_values(const Pass *pass, Heads to, Heads from, Write write) {
+    const Model *model = pass->model;
+    const Shortcut op = {.to = to.data,
+                         .from = from.data,
+                         .tokens = tokens_of(pass),
+                         .width = model_kv_width(&model->config),
+                         .to_stride = to.stride,
+                         .from_stride = from.stride,
+                         .overwrites = write == OVERWRITE};
+    model->device->ops->shortcut(model->device, &op);
+}
+
+void add_value_embedding(const Pass *pass, int64_t layer) {
+    const Model *model = pass->model;
+    const Heads v = split_qkv(pass, model->blocks[layer].qkv).v;
+    move_values(pass, v, own_value_embedding(pass, model->acts.value_embeddings, layer), ADD_TO);
+}
+
+void add_value_embedding_backward(const Pass *pass, int64_t layer) {
+    const ActivationGrads *grads = &pass->model->grads;
+    const Heads d_v = split_qkv(pass, grads->d_qkv).v;
+    move_values(pass, own_value_embedding(pass, grads->d_value_embeddings, layer), d_v, OVERWRITE);
+}
+
+static Shortcut backout_op(const Pass *pass, void *x) {
+    const Model *model = pass->model;
+    const int64_t width = model->config.width;
+    return (Shortcut){.to = x,
+                      .from = model->acts.middle_residual,
+                      .gain = weight_of(model, BACKOUT_GAIN, NO_LAYER),
+                      .tokens = tokens_of(pass),
+                      .width = width,
+                      .to_stride = width,
+                      .from_stride = width};
+}
+
+void backout(const Pass *pass, void *x) {
+    Device *device = pass->model->device;
+    const Shortcut op = backout_op(pass, x);
+    device->ops->shortcut(device, &op);
+}
+
+void backout_backward(const Pass *pass, const void *d_x) {
+    const Model *model = pass->model;
+    const Shortcut op = backout_op(pass, NULL);
+    const ShortcutGrad grad = {
+        .d_from = model->grads.d_middle_residual, .d_gain = gradient_of(model, BACKOUT_GAIN, NO_LAYER), .d_to = d_x};
+    model->device->ops->shortcut_backward(model->device, &op, &grad);
+}
 
 void zero_buffer(const Pass *pass, void *buffer, int64_t width) {
     Device *device = pass->model->device;

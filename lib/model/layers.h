@@ -37,6 +37,14 @@ bool uses_fp8(const Pass *pass);
 void embedding(const Pass *pass, void *out);
 void embedding_backward(const Pass *pass, const void *d_out);
 
+/* acts.value_embeddings = each id's row of the table of --value-embeddings. */
+void value_embeddings(const Pass *pass);
+void value_embeddings_backward(const Pass *pass);
+
+/* Adds a block's part of those to its v. The backward layer copies the gradient from d_qkv into that part. */
+void add_value_embedding(const Pass *pass, int64_t layer);
+void add_value_embedding_backward(const Pass *pass, int64_t layer);
+
 /* LayerNorm or RMSNorm, as the config says. */
 typedef struct {
     void *out;
@@ -132,6 +140,10 @@ typedef struct {
 } ResidualArgs;
 void residual_copy(const Pass *pass, ResidualArgs args);
 void residual_add(const Pass *pass, ResidualArgs args);
+
+/* x += backout_gain * middle_residual. The backward layer adds to d_middle_residual. */
+void backout(const Pass *pass, void *x);
+void backout_backward(const Pass *pass, const void *d_x);
 
 /* Sets an (N, width) buffer to zero. */
 void zero_buffer(const Pass *pass, void *buffer, int64_t width);

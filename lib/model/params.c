@@ -11,10 +11,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef enum { NONE, WIDTH, HEAD_SIZE, Q_WIDTH, KV_WIDTH, QKV_WIDTH, MLP_WIDTH, UP_WIDTH, CONTEXT, VOCAB } Dimension;
+typedef enum {
+    NONE,
+    WIDTH,
+    HEAD_SIZE,
+    Q_WIDTH,
+    KV_WIDTH,
+    QKV_WIDTH,
+    VALUE_TABLE_WIDTH,
+    MLP_WIDTH,
+    UP_WIDTH,
+    CONTEXT,
+    VOCAB
+} Dimension;
 
 /* RESIDUAL is NORMAL, shrunk so that the residual stream's variance does not grow with depth. */
-typedef enum { ZEROS, ONES, NORMAL, RESIDUAL } Init;
+typedef enum { ZEROS, ONES, MINUS_A_FIFTH, NORMAL, RESIDUAL } Init;
 
 /* The names are those in checkpoints, and never change. A block's get "blocks.N." in front. "expand" and
    "contract" are the MLP's up and down projections. */
@@ -25,6 +37,7 @@ static const struct {
 } KINDS[PARAM_KINDS] = {
     [TOKEN_TABLE] = {"tokens.weight", VOCAB, WIDTH, NORMAL},
     [POSITION_TABLE] = {"positions.weight", CONTEXT, WIDTH, NORMAL},
+    [VALUE_TABLE] = {"value_embeddings.weight", VOCAB, VALUE_TABLE_WIDTH, NORMAL},
     [EMBEDDING_NORM_WEIGHT] = {"embedding.norm.weight", WIDTH, NONE, ONES},
     [EMBEDDING_NORM_BIAS] = {"embedding.norm.bias", WIDTH, NONE, ZEROS},
     [ATTENTION_NORM_WEIGHT] = {"attention.norm.weight", WIDTH, NONE, ONES},
@@ -45,6 +58,7 @@ static const struct {
     [SHORTCUT_GAIN] = {"shortcut_gain", WIDTH, NONE, ZEROS},
     [FINAL_NORM_WEIGHT] = {"norm.weight", WIDTH, NONE, ONES},
     [FINAL_NORM_BIAS] = {"norm.bias", WIDTH, NONE, ZEROS},
+    [BACKOUT_GAIN] = {"backout_gain", WIDTH, NONE, MINUS_A_FIFTH},
     [HEAD_WEIGHT] = {"head.weight", VOCAB, WIDTH, NORMAL},
 };
 
@@ -57,6 +71,8 @@ static bool has_kind(const ModelConfig *config, ParamKind kind) {
     case POSITION_TABLE: return config->positions == POSITIONS_LEARNED;
     case EMBEDDING_NORM_WEIGHT: return config->embedding_norm;
     case EMBEDDING_NORM_BIAS: return config->embedding_norm && config->norm == NORM_LAYER;
+    case VALUE_TABLE: return config->value_embeddings;
+    case BACKOUT_GAIN: return config->backout;
     case VALUE_GAIN: return config->value_residual;
     case SHORTCUT_GAIN: return config->embedding_shortcut;
     case ATTENTION_NORM_BIAS:
@@ -85,6 +101,7 @@ static void add(ParamTable *table, const ModelConfig *config, ParamKind kind, in
         [Q_WIDTH] = model_q_width(config),
         [KV_WIDTH] = model_kv_width(config),
         [QKV_WIDTH] = model_qkv_width(config),
+        [VALUE_TABLE_WIDTH] = model_value_table_width(config),
         [MLP_WIDTH] = config->mlp_width,
         [UP_WIDTH] = model_up_width(config),
         [CONTEXT] = config->context,
@@ -163,8 +180,9 @@ static double deviation_of(Init init, const ModelConfig *config, InitScheme sche
 
 void param_initial_values(const Param *param, const ModelConfig *config, const InitRules *rules, float *values) {
     const Init init = init_of(param, rules);
-    if (init == ZEROS || init == ONES) {
-        for (int64_t i = 0; i < param->count; i++) values[i] = init == ONES ? 1.0F : 0;
+    static const float CONSTANTS[] = {[ZEROS] = 0, [ONES] = 1, [MINUS_A_FIFTH] = -0.2F};
+    if (init != NORMAL && init != RESIDUAL) {
+        for (int64_t i = 0; i < param->count; i++) values[i] = CONSTANTS[init];
         return;
     }
     double deviation = deviation_of(init, config, rules->scheme);

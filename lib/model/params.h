@@ -10,6 +10,7 @@
 typedef enum {
     TOKEN_TABLE,
     POSITION_TABLE,
+    VALUE_TABLE,
     EMBEDDING_NORM_WEIGHT,
     EMBEDDING_NORM_BIAS,
     ATTENTION_NORM_WEIGHT,
@@ -30,7 +31,8 @@ typedef enum {
     SHORTCUT_GAIN,
     FINAL_NORM_WEIGHT,
     FINAL_NORM_BIAS,
-    HEAD_WEIGHT, /* without it, the output layer uses TOKEN_TABLE */
+    BACKOUT_GAIN, /* It acts before the final norm, but that marks the end of the blocks. */
+    HEAD_WEIGHT,  /* without it, the output layer uses TOKEN_TABLE */
     PARAM_KINDS,
 } ParamKind;
 

@@ -2,7 +2,7 @@
 
        group        tensors                       optimizer       learning rate               weight decay
        vectors      biases, norms and gains       AdamW           lr                          only under --decay-all
-       embedding    token and position tables     AdamW           lr * --lr-scale-embedding   unless
+       embedding    the embedding tables          AdamW           lr * --lr-scale-embedding   unless
    --decay-matrices-only head         an untied output layer        AdamW           lr * --lr-scale-head        unless
    --decay-matrices-only matrices     the blocks' linear layers     AdamW or Muon   lr * --lr-scale-matrices    yes
 */

@@ -55,7 +55,8 @@ items() { echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}
 
 @test "recomputation saves memory and changes no bit" {
     make_data
-    for shape in "" "--activation swiglu --positions rope --no-projection --dropout-activation 0.1"; do
+    for shape in "" "--activation swiglu --positions rope --no-projection --dropout-activation 0.1" \
+        "--value-embeddings --value-residual --backout --kv-heads 1"; do
         read -ra shape <<<"$shape"
         rm -rf kept again
         train_small --ckpt kept --layers 3 --dropout 0.1 "${shape[@]}"
@@ -123,6 +124,19 @@ items() { echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}
     same "$(digest parts)" "$(digest whole)"
     near "$(metric whole loss | jq first)" "$(jq -n '257 | log')" 1e-6
     refused 1 "--optimizer was" train_small --preset fast-tiny --dropout 0.1 --ckpt parts --optimizer adamw
+}
+
+# Two of three blocks have a value embedding, each of one KV head of 8, for 257 ids.
+@test "value embeddings learn at the embeddings' rate and add no FLOPs, and the backout starts at a fifth" {
+    make_data
+    local shape=(--layers 3 --kv-heads 1 --backout --steps 2)
+    train_small --ckpt with "${shape[@]}" --value-embeddings --ckpt-initial --lr-scale-embedding 0
+    train_small --ckpt without "${shape[@]}"
+    same "$(ckpt-inspect --compare --json with without | jq -sc '[.[0].parameters - .[1].parameters, .[0].flops - .[1].flops]')" \
+        "[$((257 * 2 * 8)),0]"
+    same "$(ckpt-inspect --json --diff with/initial.bin with | jq -c '[.tensors[].name | select(test("value|backout"))]')" '["backout_gain"]'
+    near "$(ckpt-inspect --json --tensors with/initial.bin | jq '.tensors[] | select(.name == "backout_gain") | [.min, .max]')" "[-0.2, -0.2]" 1e-7
+    for format in llmc gguf; do refused 1 "--value-embeddings, --backout" ckpt-convert with --to $format -o exported; done
 }
 
 @test "a group whose rate is scaled to 0 stays as it began" {

@@ -31,6 +31,7 @@ static ModelConfig config_of(Variant variant, ModelConfig config) {
         config.no_bias = true;
         config.untied_head = true;
         config.no_projection = true;
+        config.backout = true;
     }
     if (variant == WITH_SHORTCUTS) {
         config.activation = MLP_RELU_SQUARED;
@@ -40,6 +41,8 @@ static ModelConfig config_of(Variant variant, ModelConfig config) {
         config.embedding_norm = true;
         config.value_residual = true;
         config.embedding_shortcut = true;
+        config.value_embeddings = true;
+        config.backout = true;
     }
     if (variant == QWEN_LIKE) {
         config.norm = NORM_RMS;
@@ -59,6 +62,7 @@ static ModelConfig config_of(Variant variant, ModelConfig config) {
         config.kv_heads = 1;
         config.qk_norm = true;
         config.value_residual = true;
+        config.value_embeddings = true;
         config.windows = (CountList){.count = 1, .items = {9}};
     }
     model_config_simplify(&config);

@@ -10,7 +10,7 @@ from test_training import error
 from torch.nn import functional
 
 LAYERS, HEADS, WIDTH, LENGTH, ROWS, CAP = 3, 2, 48, 40, 5, 4
-RATES = {"tokens.weight": 3.0, "head.weight": 0.5}
+RATES = {"tokens.weight": 3.0, "value_embeddings.weight": 3.0, "head.weight": 0.5}
 LR, MATRIX_SCALE, DECAY, RISE_STEPS, STEPS = 4e-3, 2, 0.1, 4, 8
 
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
@@ -23,6 +23,7 @@ POLAR_EXPRESS = [  # The values that nanochat and modded-nanogpt both use.
 ]
 LATER_RECORDS = dict.fromkeys(["polar-express", "normuon", "cautious-decay", "decay-matrices-only"], "yes")
 LATER_RECORDS |= {"weight-decay": 2, "weight-decay-schedule": "cosine", "align-documents": "yes"}
+LATER_RECORDS |= {"value-embeddings": "yes", "backout": "yes"}
 
 
 def norm(x, weight=None):
@@ -44,12 +45,17 @@ def turned(x):
 def logits_of(w, ids, head_size, qkv_widths):
     x = first = norm(w["tokens.weight"][ids], w["embedding.norm.weight"])
     first_values = None
-    for block in (f"blocks.{layer}." for layer in range(LAYERS)):
+    inputs = []
+    for layer in range(LAYERS):
+        block = f"blocks.{layer}."
+        inputs.append(x)
         q, k, v = functional.linear(
             norm(x, w[block + "attention.norm.weight"]), w[block + "attention.qkv.weight"]
         ).split(qkv_widths, -1)
         first_values = v if first_values is None else first_values
         v = v + w[block + "attention.value_gain"] * first_values
+        if "value_embeddings.weight" in w and layer in (0, 2):
+            v = v + w["value_embeddings.weight"][ids].chunk(2, -1)[layer // 2]
         q, k, v = (part.unflatten(-1, (-1, head_size)).transpose(1, 2) for part in (q, k, v))
         attended = functional.scaled_dot_product_attention(
             turned(norm(q)), turned(norm(k)), v, is_causal=True, enable_gqa=True
@@ -57,6 +63,8 @@ def logits_of(w, ids, head_size, qkv_widths):
         x = x + functional.linear(attended.transpose(1, 2).flatten(2), w[block + "attention.project.weight"])
         wide = functional.linear(norm(x, w[block + "mlp.norm.weight"]), w[block + "mlp.expand.weight"]).relu().square()
         x = x + functional.linear(wide, w[block + "mlp.contract.weight"]) + w[block + "shortcut_gain"] * first
+    if "backout_gain" in w:
+        x = x + w["backout_gain"] * inputs[1]
     return CAP * torch.tanh(functional.linear(norm(x, w["norm.weight"]), w["head.weight"]) / CAP)
 
 

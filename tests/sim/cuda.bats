@@ -95,6 +95,21 @@ operations() {
     same "$(digest again)" "$(digest kept)"
 }
 
+@test "value embeddings, the backout, aligned rows and Muon's options follow the CPU, and decode as it does" {
+    make_data
+    later=(--preset fast-tiny --layers 3 --kv-heads 1 --value-embeddings --backout --align-documents "${LATER_MUON[@]}" --steps 4)
+    train_small --device cpu --ckpt cpu "${later[@]}"
+    on_gpu --ckpt graphs "${later[@]}"
+    on_gpu --ckpt plain "${later[@]}" --no-graphs --recompute
+    on_gpu --ckpt fp8 "${later[@]}" --precision fp8
+    LMPIPE_SIM=devices=2 on_gpu --ckpt fp32 "${later[@]}" --precision fp32 --zero 2
+    near "[$(curve graphs), $(curve fp8)]" "[$(curve cpu), $(curve cpu)]" 2e-2
+    near "$(curve fp32)" "$(curve cpu)" 1e-4
+    same "$(digest plain)" "$(digest graphs)"
+    greedy() { sample -q --prompt the --temperature 0 --tokens 6 --logprobs --json "$@" cpu | jq -c .logprobs; }
+    near "$(greedy --device cuda --precision fp32)" "$(greedy --device cpu)" 1e-4
+}
+
 @test "grouped keys, windows and masked documents follow the CPU, on one GPU and sharded on two" {
     make_data
     wide=(--heads 4 --kv-heads 2 --head-size 32 --window "9,0" --positions rope --rope-scaling llama3 --rope-factor 2
