@@ -203,6 +203,31 @@ static void aligned_rows_start_at_the_first_document_that_the_last_row_did_not_e
     documents_free(&documents);
 }
 
+static bool find_any_row(const Portion *portion, int64_t row, Window *window, Error *err) {
+    *window = (Window){.first = row, .count = 1};
+    return true;
+}
+
+static void a_sources_place_counts_the_rows_that_it_has_given_of_either_kind(void **state) {
+    static const double SHARES[] = {0.07, 0.31, 0.12, 0.15, 0.35};
+    const RowOrigin origin = {.step = 4, .count = 2, .sources = {{.taken = 11}, {.taken = 500}}};
+    RowOrder order = {.mix = {.count = 5, .row_length = 1}, .origin = &origin, .length = 1, .rows_per_step = 6};
+    for (int i = 0; i < 5; i++) {
+        order.mix.portions[i] =
+            (Portion){.share = SHARES[i], .kind = i < 3 ? ROW_ICL : ROW_LM, .rows = 1000, .find_row = find_any_row};
+    }
+    int64_t given[5] = {11, 500};
+    for (int64_t step = 4; step < 60; step++) {
+        for (int i = 0; i < 5; i++) assert_int_equal(order_place_of(&order, i, step).taken, given[i]);
+        for (int64_t place = 0; place < 6; place++) {
+            int source;
+            const Window window = window_at(&order, 6 * step + place, &source);
+            assert_int_equal(window.first, given[source]);
+            given[source]++;
+        }
+    }
+}
+
 static void each_pass_takes_every_row_once_in_its_own_order(void **state) {
     const RowOrder order = {
         .mix = mix_of((Tokens){.count = 60 * 8 + 5}), .length = 8, .rows_per_step = 7, .seed = 3, .shuffle = true};
@@ -276,6 +301,7 @@ int main(void) {
         cmocka_unit_test(the_cut_moves_to_a_nearby_document),
         cmocka_unit_test(padded_rows_take_each_document_once_and_stay_inside_it),
         cmocka_unit_test(aligned_rows_start_at_the_first_document_that_the_last_row_did_not_enter),
+        cmocka_unit_test(a_sources_place_counts_the_rows_that_it_has_given_of_either_kind),
         cmocka_unit_test(each_pass_takes_every_row_once_in_its_own_order),
         cmocka_unit_test(a_mix_keeps_to_its_shares_and_takes_each_sources_rows_in_turn),
         scratch_test(a_shuffle_keeps_documents_whole_and_does_not_depend_on_memory),
