@@ -221,7 +221,10 @@ static bool start_and_train(Run *run, const Settings *command_line, int *status,
         presets_print();
         return true;
     }
-    if (!run_inherit_options(run, err)) return false;
+    if (!run_inherit_options(run, err)) {
+        settings_warn_of_repeats(command_line); /* A second --branch-from may be the cause. */
+        return false;
+    }
     if (!open_data(run, err)) return false;
     const bool ok = work_as_ranks(run, status, err);
     return ranks_leave(&run->ranks, ok, err);
