@@ -33,7 +33,7 @@ static bool check_has_state(const ModelFile *file, Error *err) {
 }
 
 static ModelFile *parent_header(const char *path, Error *err) {
-    if (!path_is_folder(path)) return checkpoint_open(path, err);
+    if (!path_is_folder(path)) return model_file_open(path, err);
     ModelFile *file = newest_header(path);
     if (!file) fail_without_checkpoint(path, err);
     return file;

@@ -139,6 +139,7 @@ rows_at() {
 
     ckpt-convert -q parent --to weights -o weights.bin
     refused 1 "holds only weights, so no run branches from it" train --branch-from weights.bin --ckpt child
+    refused 1 "holds only weights" train --branch-from "$BATS_TEST_DIRNAME/released/0.2.0/llmc.bin" --ckpt child
     refused 1 "data has no sound checkpoint to branch from" train --branch-from data --ckpt child
     refused 1 "--branch-from: cannot open parent/step_6.bin" train --branch-from parent/step_6.bin --ckpt child
     flip_byte parent/step_7.bin $(($(stat -c %s parent/step_7.bin) - 1))
