@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define SAMPLING_OPTIONS "samples sample-tokens sample-top-k sample-temperature"
+#define WEIGHT_DECAY_OPTIONS "weight-decay-schedule decay-all decay-matrices-only cautious-decay"
 #define ROPE_BLEND_OPTIONS "rope-original-context rope-beta-slow rope-beta-fast rope-attention-factor"
 
 /* One source of options, and the run that it has been applied to. */
@@ -35,6 +36,9 @@ static void check_model(const Check *check) {
         {.options = "init-scheme init-mlp-by-depth init-zero",
          .when = options->init != NULL,
          .reason = "with --init, which gives the weights"},
+        {.options = "init-scheme init-mlp-by-depth init-zero",
+         .when = options->branch_from != NULL,
+         .reason = "with --branch-from, which gives the weights"},
         {.options = "init-mlp-by-depth", .when = options->init_rules.zero, .reason = "with --init-zero"},
         {.options = "init-mlp-by-depth scale-by-layer", .when = options->model.layers == 1, .reason = "with one layer"},
         {.options = "seed", .when = !uses_seed(options), .reason = "with --init and --no-shuffle, and no dropout"},
@@ -77,11 +81,11 @@ static void check_batches(const Check *check) {
         if (!dataset_source_has_conversations(&run->data.sources[i])) has_only_chats = false;
     }
     const NoEffect rules[] = {
-        {.options = "pad-documents", .when = run->sources.row_length > 0, .reason = "on packed rows"},
-        {.options = "pad-documents mask-documents",
+        {.options = "pad-documents align-documents", .when = run->sources.row_length > 0, .reason = "on packed rows"},
+        {.options = "pad-documents align-documents mask-documents",
          .when = has_only_chats,
          .reason = "on conversations, which are always packed and masked"},
-        {.options = "mask-documents",
+        {.options = "align-documents mask-documents",
          .when = check->options->pad_documents && run->sources.row_length == 0,
          .reason = "with --pad-documents, whose rows are one document each"},
         {.options = "lm-ratio",
@@ -99,7 +103,7 @@ static void check_optimizer(const Check *check) {
     const bool has_both_starts = settings_has(check->source, "decay-from") && settings_has(check->source, "decay-last");
     const NoEffect rules[] = {
         {.options = "lr-scale-embedding lr-scale-head lr-scale-matrices min-lr warmup schedule decay-from decay-last "
-                    "weight-decay decay-all",
+                    "weight-decay " WEIGHT_DECAY_OPTIONS,
          .when = schedule->lr == 0,
          .reason = "with --lr 0"},
         {.options = "min-lr decay-from decay-last", .when = is_constant, .reason = "with --schedule constant"},
@@ -111,10 +115,14 @@ static void check_optimizer(const Check *check) {
          .when = !is_constant && schedule->min_lr == schedule->lr,
          .reason = "when --min-lr equals --lr"},
         {.options = "lr-scale-head", .when = !options->model.untied_head, .reason = "without --untied-head"},
-        {.options = "decay-all", .when = options->weight_decay == 0, .reason = "when --weight-decay is 0"},
-        {.options = "momentum momentum-warmup",
+        {.options = WEIGHT_DECAY_OPTIONS, .when = options->weight_decay == 0, .reason = "when --weight-decay is 0"},
+        {.options = "weight-decay-schedule",
+         .when = options->weight_decay_shape == WEIGHT_DECAY_WITH_LR && is_constant && schedule->warmup <= 1,
+         .reason = "when the rate that it follows is constant"},
+        {.options = "momentum momentum-warmup polar-express normuon normuon-beta",
          .when = options->optimizer != OPTIMIZER_MUON,
          .reason = "without --optimizer muon"},
+        {.options = "normuon-beta", .when = !options->normuon, .reason = "without --normuon"},
         {.options = "skip-loss-spikes skip-norm-spikes",
          .when = schedule->steps <= SETTLING_STEPS,
          .reason = "in a run that is too short to know its usual values"},
@@ -159,12 +167,14 @@ static void check_watching(const Check *check) {
 
 static bool resumes_without_initial(const Run *run) {
     if (!run->resumed) return false;
+    if (run->options.branch_from) return true;
     return !json_object_get_boolean(json_get(run->resumed->training, "ckpt-initial", json_type_boolean));
 }
 
 static bool is_new_run(const Run *run) {
     const char *folder = run->options.ckpt;
-    return !run->resumed && !(folder && path_exists(path_join(folder, METRICS_NAME).text));
+    const bool has_checkpoint = run->resumed && !run->leaves_parent;
+    return !has_checkpoint && !(folder && path_exists(path_join(folder, METRICS_NAME).text));
 }
 
 static void check_checkpoints(const Check *check) {

@@ -19,6 +19,8 @@ const Option TRAIN_OPTIONS[] = {
     SETTING(TEXT, preset, "preset", "NAME", "a set of defaults; list shows them (default: one that suits the job)"),
     UNSAVED(LIST, config_files, "config", "FILE", "key = value lines, applied after the preset; may be repeated"),
     DEFINING(TEXT, init, "init", "MODEL", "start from this model's shape and weights"),
+    DEFINING(COUNT, depth, "depth", "N", "one dial: N layers, and the width, length, batch and rates that suit them",
+             .max = MAX_DEPTH),
 
     OPTION_GROUP("Model"),
     MODEL_OPTIONS(TrainOptions, model.),
@@ -49,6 +51,8 @@ const Option TRAIN_OPTIONS[] = {
     DEFINING(COUNT, init_rules.seed, "seed", "N",
              "for the initial weights, the order of rows and dropout (default: 0)"),
     DEFINING(FLAG, pad_documents, "pad-documents", NULL, "each row is one document and its end-of-text, then padding"),
+    DEFINING(FLAG, align_documents, "align-documents", NULL,
+             "each row starts where a document does, and has no padding"),
     DEFINING(FLAG, mask_documents, "mask-documents", NULL, "a token attends only within its own document"),
     DEFINING(FLAG, no_shuffle, "no-shuffle", NULL, "take the rows in the order of the data"),
     DEFINING(REAL, lm_ratio, "lm-ratio", "X",
@@ -72,7 +76,11 @@ const Option TRAIN_OPTIONS[] = {
     UNSAVED(REAL, decay_last, "decay-last", "X", "decay over this last share of the run, in place of --decay-from",
             .min = 1e-9, .max = 1),
     DEFINING(REAL, weight_decay, "weight-decay", "X", "on tensors of two or more dimensions"),
+    DEFINING(CHOICE, weight_decay_shape, "weight-decay-schedule", WEIGHT_DECAY_CHOICES,
+             "let it fall to 0 over the run, or follow the rate (default: constant)"),
     DEFINING(FLAG, decay_all, "decay-all", NULL, "decay biases and norms too"),
+    DEFINING(FLAG, decay_matrices_only, "decay-matrices-only", NULL, "decay only the blocks' matrices"),
+    DEFINING(FLAG, cautious_decay, "cautious-decay", NULL, "decay a weight only where its update shrinks it too"),
     DEFINING(REAL, clip, "clip", "X", "limit on the gradient's norm; 0 is none (default: 1)"),
     DEFINING(REAL, clip_value, "clip-value", "X", "limit on each element of the gradient (default: 0, none)"),
     DEFINING(REAL, beta1, "beta1", "X", "decay rate of AdamW's first moment (default: 0.9)", .max = 0.999999),
@@ -81,6 +89,9 @@ const Option TRAIN_OPTIONS[] = {
     DEFINING(REAL, momentum, "momentum", "X", "Muon's momentum (default: 0.95)", .max = 0.999999),
     DEFINING(COUNT, momentum_warmup, "momentum-warmup", "N",
              "steps over which it rises from 0.1 below that (default: 0)"),
+    DEFINING(FLAG, polar_express, "polar-express", NULL, "Muon uses Polar Express's coefficients, not Newton-Schulz's"),
+    DEFINING(FLAG, normuon, "normuon", NULL, "Muon divides each neuron's update by its running root mean square"),
+    DEFINING(REAL, normuon_beta, "normuon-beta", "X", "decay rate of that mean (default: 0.9)", .max = 0.999999),
 
     OPTION_GROUP("Bad steps"),
     SETTING(REAL, loss_spike, "skip-loss-spikes", "X", "skip an update whose loss is over X times the recent mean"),
@@ -117,6 +128,8 @@ const Option TRAIN_OPTIONS[] = {
     UNSAVED(TEXT, resume_from, "resume-from", "STEP|FILE", "go back to this checkpoint; later ones are set aside"),
     UNSAVED(COUNT, skip_data, "skip-data", "N", "with --resume-from: pass over the next N steps' rows",
             .max = MAX_STEPS),
+    DEFINING(TEXT, branch_from, "branch-from", "CHECKPOINT",
+             "go on from another run's weights, optimizer, options and place in the data"),
     UNSAVED(FLAG, override, "override", NULL, "resume although the data or the options have changed"),
     UNSAVED(COUNT, stop_after, "stop-after", "N", "save and pause after N more steps, with status 0", .min = 1),
     UNSAVED(DURATION, max_time, "max-time", "TIME", "save and pause within TIME (90s, 30m, 12h), with status 75",
@@ -147,6 +160,7 @@ const TrainOptions TRAIN_DEFAULTS = {
     .clip = 1,
     .lr_scales = {[GROUP_VECTORS] = 1, [GROUP_EMBEDDING] = 1, [GROUP_HEAD] = 1, [GROUP_MATRICES] = 1},
     .momentum = 0.95,
+    .normuon_beta = 0.9,
     .lm_ratio = 1,
     .schedule.decay_from = DECAY_FROM_UNSET,
     .max_skips = 5,
@@ -187,23 +201,34 @@ static bool check_none(const Differences *found, Error *err) {
     return true;
 }
 
+/* If the option is newer than the run, the run had its default. */
+static void compare_with_saved(Differences *found, const Option *option, const Json *saved,
+                               const TrainOptions *options) {
+    Json *usual = option_json(option, &TRAIN_DEFAULTS);
+    Json *before;
+    if (!json_object_object_get_ex(saved, option->name, &before)) before = usual;
+    compare(found, option, before, options);
+    json_free(usual);
+}
+
+bool train_options_agree_in(const TrainOptions *options, const Json *saved, const char *const *names, Error *err) {
+    Differences found = {.theirs_verb = "was", .ours_verb = "is now"};
+    for (; *names; names++) compare_with_saved(&found, option_find(TRAIN_OPTIONS, *names, "--", err), saved, options);
+    return check_none(&found, err);
+}
+
 bool train_options_agree(const TrainOptions *options, const Json *saved, int flag, Error *err) {
     Differences found = {.theirs_verb = "was", .ours_verb = "is now"};
     for (const Option *option = TRAIN_OPTIONS; option->name; option++) {
-        if (!(option->flags & flag)) continue;
-        /* If the option is newer than the run, the run had its default. */
-        Json *usual = option_json(option, &TRAIN_DEFAULTS);
-        Json *before;
-        if (!json_object_object_get_ex(saved, option->name, &before)) before = usual;
-        compare(&found, option, before, options);
-        json_free(usual);
+        if (option->flags & flag) compare_with_saved(&found, option, saved, options);
     }
     return check_none(&found, err);
 }
 
 /* Paths and devices may differ between machines. The data and the weights are compared by their contents elsewhere. */
 static Json *options_for_all_ranks(const TrainOptions *options) {
-    static const char *const LOCAL[] = {"shards", "ckpt", "config", "init", "device", "threads", "quiet", "json"};
+    static const char *const LOCAL[] = {"shards", "ckpt",    "config", "init", "branch-from",
+                                        "device", "threads", "quiet",  "json"};
     Json *json = json_object_new_object();
     options_put(TRAIN_OPTIONS, options, 0, json);
     for (int i = 0; i < COUNT_OF(LOCAL); i++) json_object_object_del(json, LOCAL[i]);

@@ -9,6 +9,8 @@
 #define MAX_STEPS 2e9
 #define MAX_BATCH_TOKENS 1e9
 
+enum { MAX_DEPTH = 256 };
+
 typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON } OptimizerKind;
 
 /* The optimizer's parameter groups; optimizer.c has their table. */
@@ -17,8 +19,9 @@ typedef enum { GROUP_VECTORS, GROUP_EMBEDDING, GROUP_HEAD, GROUP_MATRICES, GROUP
 /* TRAIN_OPTIONS says what each field means. */
 typedef struct {
     TextList shards, config_files;
-    const char *ckpt, *preset, *init;
+    const char *ckpt, *preset, *init, *branch_from;
 
+    int64_t depth;
     ModelConfig model; /* Its vocabulary is no option: that comes with the data. */
     InitRules init_rules;
     double dropout, dropout_rates[DROP_PLACES];
@@ -26,12 +29,13 @@ typedef struct {
     Schedule schedule;
     double epochs, lm_ratio;
     int64_t tokens, batch_tokens, seq_len, micro_batch;
-    bool no_shuffle, pad_documents, mask_documents, recompute;
+    bool no_shuffle, pad_documents, align_documents, mask_documents, recompute;
 
     double beta1, beta2, epsilon, weight_decay, clip, clip_value, loss_spike, norm_spike;
     OptimizerKind optimizer;
-    bool decay_all;
-    double lr_scales[GROUP_COUNT], momentum, decay_last;
+    WeightDecayShape weight_decay_shape;
+    bool decay_all, decay_matrices_only, cautious_decay, polar_express, normuon;
+    double lr_scales[GROUP_COUNT], momentum, normuon_beta, decay_last;
     int64_t momentum_warmup;
     int64_t max_skips;
 
@@ -66,6 +70,9 @@ Json *train_options_json(const TrainOptions *options);
 
 /* Fails, listing the differences, unless the options that have `flag` agree with those that were saved. */
 bool train_options_agree(const TrainOptions *options, const Json *saved, int flag, Error *err);
+
+/* The same for the options in `names`, which ends with NULL. */
+bool train_options_agree_in(const TrainOptions *options, const Json *saved, const char *const *names, Error *err);
 
 /* Fails on every rank unless they have the same options, apart from those that concern one machine. */
 bool train_options_compare(const TrainOptions *options, Ranks *ranks, Error *err);

@@ -5,20 +5,21 @@ load common
 load faults
 
 # Each option of --help, with a value that base.conf does not give it.
-CHANGES=(shards=other ckpt=out preset=mistral config=seed.conf init=model
+CHANGES=(shards=other ckpt=out preset=mistral config=seed.conf init=model depth=2
     layers=3 heads=4 width=8 mlp-width=8 context=8 norm=rms positions=rope activation=gelu no-bias untied-head
     no-projection scale-by-layer qk-norm embedding-norm value-residual embedding-shortcut soft-cap=1 norm-epsilon=0.1
-    kv-heads=1 head-size=4 qkv-bias qk-norm-gain window=3 rope-{base=50,scaling=linear,factor=3,original-context=64}
+    value-embeddings backout kv-heads=1 head-size=4 qkv-bias qk-norm-gain window=3 rope-{base=50,scaling=linear,factor=3,original-context=64}
     rope-{beta-slow=0.01,beta-fast=2,attention-factor=2} init-scheme=plain init-mlp-by-depth init-zero
     dropout{,-embedding,-attention,-attention-branch,-mlp-branch,-activation}"=0.2"
     steps=3 epochs=0.01 tokens=96 batch-tokens=64 seq-len=8 micro-batch=1 recompute seed=1 pad-documents no-shuffle
-    mask-documents lm-ratio=2 optimizer=muon lr=0.02 lr-scale-{embedding,head,matrices}"=2" min-lr=0 warmup=2 schedule=linear
+    align-documents mask-documents lm-ratio=2 optimizer=muon lr=0.02 lr-scale-{embedding,head,matrices}"=2" min-lr=0 warmup=2 schedule=linear
     decay-from=2 decay-last=0.5 weight-decay=0.5 decay-all clip=0.01 clip-value=1e-4 beta1=0.5 beta2=0.5 epsilon=0.1
+    weight-decay-schedule=cosine decay-matrices-only cautious-decay polar-express normuon normuon-beta=0.5
     momentum=0.5 momentum-warmup=3 skip-loss-spikes=0.5 skip-norm-spikes=0.5 max-skips=1
     log-every=3 val-every=1 val-tokens=16 eval=hellaswag=items.jsonl eval-every=1 eval-limit=1 eval-stride=4
     prompt=a sample-every=1 samples=2 sample-tokens=2 sample-top-k=2 sample-temperature=0.1
     ckpt-every=3 ckpt-time=0.001 ckpt-at=0 ckpt-schedule=1:2 ckpt-initial keep=1 keep-weights
-    resume-from=paused/step_0.bin skip-data=1 override stop-after=1 max-time=1h
+    resume-from=paused/step_0.bin skip-data=1 branch-from=paused override stop-after=1 max-time=1h
     gpus=1 rank-timeout=1m alone zero=1 device=cpu precision=bf16 threads=2 tune no-graphs
     no-deterministic profile dry-run json quiet)
 
@@ -116,7 +117,7 @@ idle() {
     printf '%s\n' 'optimizer = muon' 'untied-head = true' 'eval = loss=text' 'prompt = the' 'sample-tokens = 4' \
         'schedule = constant' 'weight-decay = 0' 'steps = 12' 'val-every = 0' 'val-tokens = 16384' >watched.conf
     # Here --min-lr moves only the rate's last bit, and what --recompute saves is too little to show in the plan.
-    each_acts_or_warns "$UNSEEN init resume-from optimizer untied-head min-lr recompute" --config watched.conf
+    each_acts_or_warns "$UNSEEN init resume-from branch-from optimizer untied-head min-lr recompute" --config watched.conf
 }
 
 # bats test_tags=slow,no-sanitizers
@@ -128,6 +129,14 @@ idle() {
         [[ $scaling == none ]] || echo 'rope-factor = 2' >>rope.conf
         each_acts_or_warns rope-scaling --config rope.conf
     done
+}
+
+@test "NorMuon's beta and each option of the weight decay change a run that has both" {
+    make_inputs
+    CHANGES=(normuon-beta=0.5 weight-decay-schedule={cosine,lr} decay-matrices-only cautious-decay)
+    each_acts_or_warns "" --optimizer muon --normuon
+    each_acts_or_warns "" --optimizer muon --normuon --schedule constant
+    refused 2 "--decay-all and --decay-matrices-only contradict" "${BASE[@]}" --dry-run --decay-all --decay-matrices-only
 }
 
 @test "options for new weights have no effect under --init" {
@@ -144,7 +153,8 @@ idle() {
     pack-icl -q --mode lm --seq-len 16 stream | shard -q -o packed
     local plan=("${BASE[@]}" --dry-run)
     idle "val-every val-tokens" "${plan[@]}" --shards unsplit --val-every 2 --val-tokens 16
-    idle "lm-ratio pad-documents" "${plan[@]}" --shards packed --pad-documents --lm-ratio 2
+    idle "align-documents lm-ratio pad-documents" "${plan[@]}" --shards packed --pad-documents --align-documents --lm-ratio 2
+    idle align-documents "${plan[@]}" --pad-documents --align-documents
     refused 0 "the weight in --shards data:3 has no effect" "${plan[@]}" --shards data:3
     idle micro-batch "${plan[@]}" --micro-batch 3
     idle "min-lr schedule" "${plan[@]}" --decay-from 3 --min-lr 0 --schedule linear
