@@ -82,7 +82,7 @@ typedef struct {
     float epsilon;
     bool rms; /* the mean is taken to be 0 */
     Dropout dropout;
-    const void *shortcut;      /* (N, width), or NULL */
+    const void *shortcut;      /* (N, width), or NULL; it may be `in` */
     const void *shortcut_gain; /* (width) */
     bool fp8;                  /* out is an E4M3 operand */
 } Norm;
@@ -210,6 +210,32 @@ typedef struct {
     const void *d_to;
 } ShortcutGrad;
 
+/* to += gate * from, where each token has a gate for each of its groups of values, such as its heads:
+
+       gate = 2 sigmoid(weight x_hat)
+
+   x_hat is the token's first gate_inputs(width) elements of `in`, divided by their own root mean square. */
+typedef struct {
+    Heads to, from;     /* (N, groups, size) */
+    const void *in;     /* (N, width) */
+    const void *weight; /* (groups, gate_inputs(width)), aligned only as its elements are */
+    int64_t rows, length, width, groups, size;
+    bool shuts_at_start;      /* the gate is 0 at position 0 */
+    const int32_t *positions; /* as in Embed */
+} Gate;
+
+typedef struct {
+    void *d_from; /* with the stride of `from`, which it may be */
+    void *d_in;   /* added to */
+    float *d_weight;
+    const void *d_to; /* with the stride of `to` */
+    float *scratch;   /* (N, groups) */
+} GateGrad;
+
+enum { GATE_INPUTS = 16 };
+#define GATE_EPSILON 1e-5F
+static inline int64_t gate_inputs(int64_t width) { return width < GATE_INPUTS ? width : GATE_INPUTS; }
+
 /* All that comes between the qkv projection and attention, in place. Each step is left out if its first array is NULL.
 
        q, k = QK-norm(q, k)    here if it has gains
@@ -312,7 +338,7 @@ typedef struct {
 enum { VOCAB_MULTIPLE = 128 };
 
 /* Cross-entropy of each token, and the gradient of sum(weights * losses). Whole logits never exist.
-   With the gradient, logits are rounded to the dtype; for the losses alone they stay floats. */
+   With the gradient, logits may be rounded to the dtype; for the losses alone they stay floats. */
 typedef struct {
     float *losses;          /* (N), not weighted; 0 where the weight is 0 */
     const int32_t *targets; /* (N); ignored where the weight is 0 */
@@ -435,6 +461,8 @@ typedef struct {
     void (*qk_norm_backward)(Device *, const QkNorm *, const QkNormGrad *);
     void (*shortcut)(Device *, const Shortcut *);
     void (*shortcut_backward)(Device *, const Shortcut *, const ShortcutGrad *);
+    void (*gate)(Device *, const Gate *);
+    void (*gate_backward)(Device *, const Gate *, const GateGrad *);
     void (*prepare_qkv)(Device *, const PrepareQkv *);
     void (*prepare_qkv_backward)(Device *, const PrepareQkv *, const PrepareQkvGrad *);
     void (*attention)(Device *, const Attention *);
@@ -517,7 +545,7 @@ typedef struct {
 
 /* A back end that is loaded with dlopen exports one DeviceModule under this name. */
 #define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
-enum { DEVICE_MODULE_VERSION = 9 }; /* rises with every change to the types in this file */
+enum { DEVICE_MODULE_VERSION = 10 }; /* rises with every change to the types in this file */
 
 typedef struct {
     int version;

@@ -49,8 +49,9 @@ namespace {
 
 size_t workspace_bytes(const Device *device, const Extent *extent) {
     return std::max({embed_workspace(extent), norm_workspace(extent), linear_workspace(device, extent),
-                     prepare_qkv_workspace(extent), attention_workspace(extent), cudnn_workspace(device, extent),
-                     head_workspace(device, extent), squares_workspace(), muon_workspace(extent)});
+                     prepare_qkv_workspace(extent), gate_workspace(extent), attention_workspace(extent),
+                     cudnn_workspace(device, extent), head_workspace(device, extent), squares_workspace(),
+                     muon_workspace(extent)});
 }
 
 void close_gpu(Device *device) {
@@ -88,6 +89,8 @@ const DeviceOps OPS = {
     .qk_norm_backward = gpu_qk_norm_backward,
     .shortcut = gpu_shortcut,
     .shortcut_backward = gpu_shortcut_backward,
+    .gate = gpu_gate,
+    .gate_backward = gpu_gate_backward,
     .prepare_qkv = gpu_prepare_qkv,
     .prepare_qkv_backward = gpu_prepare_qkv_backward,
     .attention = gpu_attention,

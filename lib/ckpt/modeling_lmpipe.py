@@ -12,6 +12,9 @@ from torch.nn import functional
 from transformers import Cache, DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+GATE_INPUTS = 16
+GATE_EPSILON = 1e-5
+
 
 class LmpipeConfig(PretrainedConfig):  # type: ignore[misc]
     model_type = "lmpipe"
@@ -25,6 +28,13 @@ def new_norm(options: dict[str, Any], size: int) -> nn.Module:
 def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = x.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def gates(x: Tensor, weight: Tensor) -> Tensor:
+    """(B, T, width) -> (B, T, gates), each between 0 and 2. `weight` has the gates' rows end to end."""
+    inputs = x[..., :GATE_INPUTS]
+    x_hat = functional.rms_norm(inputs, inputs.shape[-1:], eps=GATE_EPSILON)
+    return 2 * torch.sigmoid(functional.linear(x_hat, weight.view(-1, inputs.shape[-1])))
 
 
 class Shared:
@@ -123,9 +133,12 @@ class Block(nn.Module):  # type: ignore[misc]
         self.mlp = MLP(config)
         has_shortcut = config.lmpipe["embedding-shortcut"]
         self.shortcut_gain = nn.Parameter(torch.zeros(config.hidden_size)) if has_shortcut else None
+        has_scale = config.lmpipe.get("residual-scale")
+        self.residual_gain = nn.Parameter(torch.zeros(config.hidden_size)) if has_scale else None
 
     def forward(self, x: Tensor, shared: Shared) -> Tensor:
-        x = x + self.attention(x, shared)
+        scaled = x if self.residual_gain is None else x + self.residual_gain * x
+        x = scaled + self.attention(x, shared)
         x = x + self.mlp(x)
         return x if self.shortcut_gain is None else x + self.shortcut_gain * shared.embedded
 
@@ -145,6 +158,13 @@ class LmpipeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
             self.value_layers = range((config.num_hidden_layers - 1) % 2, config.num_hidden_layers, 2)
             kv_width = config.num_key_value_heads * config.head_dim
             self.value_embeddings = nn.Embedding(config.vocab_size, len(self.value_layers) * kv_width)
+        gate_inputs = min(width, GATE_INPUTS)
+        if options.get("value-gate"):
+            gate_count = len(self.value_layers) * config.num_key_value_heads
+            self.value_gates = nn.Parameter(torch.zeros(gate_count * gate_inputs))
+        if options.get("smear"):
+            self.smear_gate = nn.Parameter(torch.zeros(gate_inputs))
+            self.smear_gain = nn.Parameter(torch.zeros(width))
         if options.get("backout"):
             self.backout_gain = nn.Parameter(torch.full((width,), -0.2))
         if options["embedding-norm"]:
@@ -155,6 +175,21 @@ class LmpipeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
             self.head = nn.Linear(width, config.vocab_size, bias=False)
         self.post_init()
 
+    def prepare_inputs_for_generation(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The smear needs the id before the new ones, which the cache does not hold."""
+        inputs: dict[str, Any] = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
+        inputs["previous_ids"] = input_ids.roll(1, dims=1)[:, -inputs["input_ids"].shape[1] :]
+        return inputs
+
+    def smeared(self, x: Tensor, previous_ids: Tensor, position_ids: Tensor) -> Tensor:
+        gate = gates(x, self.smear_gate) * (position_ids > 0)[..., None]
+        return x + self.smear_gain * gate * self.tokens(previous_ids)
+
+    def gate_value_embedding(self, layer: int, x: Tensor, shared: Shared) -> None:
+        weight = self.value_gates.chunk(len(self.value_layers))[layer // 2]
+        by_head = shared.value_embeddings[layer].unflatten(-1, (-1, self.config.head_dim))
+        shared.value_embeddings[layer] = (gates(x, weight)[..., None] * by_head).flatten(-2)
+
     def forward(
         self,
         input_ids: Tensor,
@@ -164,6 +199,7 @@ class LmpipeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         cache: Cache | None = None,  # what later versions of transformers call past_key_values
+        previous_ids: Tensor | None = None,  # the id before each of input_ids
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         options = self.config.lmpipe
@@ -178,6 +214,10 @@ class LmpipeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         x = self.tokens(input_ids)
         if options["positions"] == "learned":
             x = x + self.positions(position_ids)
+        if options.get("smear"):
+            if previous_ids is None and cache is not None and cache.get_seq_length() > 0:
+                raise ValueError("this model smears, so after a cache it needs previous_ids; generate() gives them")
+            x = self.smeared(x, input_ids.roll(1, dims=1) if previous_ids is None else previous_ids, position_ids)
         if options["embedding-norm"]:
             x = self.embedding.norm(x)
         shared = Shared(self.config, x, position_ids, attention_mask, cache)
@@ -187,6 +227,8 @@ class LmpipeForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         for layer, block in enumerate(self.blocks):
             if layer == len(self.blocks) // 2:
                 middle = x
+            if options.get("value-gate") and layer in self.value_layers:
+                self.gate_value_embedding(layer, x, shared)
             x = block(x, shared)
         if options.get("backout"):
             x = x + self.backout_gain * middle

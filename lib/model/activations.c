@@ -31,6 +31,7 @@ static void lay_out_inputs(Model *model, Arena *arena) {
     inputs->targets = index_buffer(model, arena);
     inputs->target_weights = float_buffer(model, arena, 1);
     inputs->positions = index_buffer(model, arena);
+    if (model->config.smear) inputs->previous_ids = index_buffer(model, arena);
     if (model->use.cache > 0) {
         inputs->slots = index_buffer(model, arena);
         inputs->picks = index_buffer(model, arena);
@@ -90,6 +91,11 @@ static void lay_out_blocks(Model *model, Arena *arena) {
 static void lay_out_forward(Model *model, Arena *arena, void *scratch) {
     const ModelConfig *config = &model->config;
     Activations *acts = &model->acts;
+    if (config->smear) {
+        acts->unsmeared = dtype_buffer(model, arena, config->width);
+        acts->previous = dtype_buffer(model, arena, config->width);
+        acts->gated_previous = dtype_buffer(model, arena, config->width);
+    }
     if (config->embedding_norm) {
         acts->embedded = dtype_buffer(model, arena, config->width);
         acts->embedding_stats = float_buffer(model, arena, 2);
@@ -133,9 +139,12 @@ static void lay_out_backward(Model *model, Arena *arena, void *scratch) {
     if (config->embedding_shortcut) grads->d_first_residual = dtype_buffer(model, arena, config->width);
     if (config->value_residual) grads->d_first_v = dtype_buffer(model, arena, model_kv_width(config));
     if (config->backout) grads->d_middle_residual = dtype_buffer(model, arena, config->width);
+    if (config->residual_scale) grads->d_scaled_residual = dtype_buffer(model, arena, config->width);
+    if (config->smear) grads->d_gated_previous = dtype_buffer(model, arena, config->width);
+    if (config->smear || config->value_gate) grads->gate_scratch = float_buffer(model, arena, model_kv_heads(config));
 
-    /* A block has read its own embedding for the last time, even under --recompute, before it has that one's gradient.
-     */
+    /* Each embedding has been read for the last time, even under --recompute, when its gradient is written. */
+    grads->d_previous = model->acts.previous;
     grads->d_value_embeddings = model->acts.value_embeddings;
 }
 

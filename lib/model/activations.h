@@ -31,6 +31,9 @@ typedef struct {
 
 /* What the forward pass writes outside the blocks' own buffers. */
 typedef struct {
+    void *unsmeared;        /* (N, C) the embedding before --smear */
+    void *previous;         /* (N, C) the previous token's row of the token table */
+    void *gated_previous;   /* (N, C) the same under the smear's gate */
     void *embedded;         /* (N, C) the embedding before --embedding-norm */
     float *embedding_stats; /* (N, 2) the mean and rstd of embedded */
     void *first_residual;   /* (N, C) a copy of block 0's residual_in, for --embedding-shortcut */
@@ -72,7 +75,9 @@ typedef struct {
 
     void *d_first_residual, *d_first_v; /* summed over the blocks */
     void *d_value_embeddings, *d_middle_residual;
-    void *d_embedded;
+    void *d_embedded, *d_gated_previous, *d_previous;
+    void *d_scaled_residual; /* what --residual-scale adds to the gradient of a block's input */
+    float *gate_scratch;     /* (N, K) as in GateGrad */
 } ActivationGrads;
 
 /* The device's copy of a Batch or a DecodeBatch, whose headers describe the fields. */
@@ -81,6 +86,7 @@ typedef struct {
     float *target_weights;
     int32_t *positions, *slots, *picks;
     Sequence *sequences;
+    int32_t *previous_ids; /* for --smear; at position 0 it is any id */
 } ModelInputs;
 
 struct Model;

@@ -73,6 +73,7 @@ static const void *norm_after_block_backward(const Pass *pass, int64_t layer, Mo
 /* Turns d_residual from the gradient of the block's output into that of its input. It takes the gradient of its own
    mlp_out, and returns that of the block's before it, or NULL. */
 static const void *block_backward(const Pass *pass, int64_t layer, const void *d_mlp_out) {
+    const ModelConfig *config = &pass->model->config;
     const ActivationGrads *grads = &pass->model->grads;
     const BlockActivations *block = &pass->model->blocks[layer];
     const Branch attention = {.kind = ATTENTION_BRANCH, .layer = layer};
@@ -84,9 +85,12 @@ static const void *block_backward(const Pass *pass, int64_t layer, const void *d
                                          .d_in = grads->d_residual};
 
     mlp_backward(pass, layer, d_mlp_out);
+    if (config->residual_scale) zero_buffer(pass, grads->d_scaled_residual, config->width);
     const void *d_attention_out = add_and_norm_backward(pass, MLP_NORM, layer, attention, mlp_norm);
     self_attention_backward(pass, layer, d_attention_out);
-    if (model_backs_out(&pass->model->config, layer))
+    if (config->residual_scale)
+        residual_add(pass, (ResidualArgs){.to = grads->d_residual, .from = grads->d_scaled_residual});
+    if (model_backs_out(config, layer))
         residual_add(pass, (ResidualArgs){.to = grads->d_residual, .from = grads->d_middle_residual});
     if (layer > 0) return norm_after_block_backward(pass, layer - 1, ATTENTION_NORM, attention_norm);
     norm_backward(pass, ATTENTION_NORM, layer, attention_norm);
@@ -102,6 +106,7 @@ static void input_backward(const Pass *pass) {
     if (config->value_embeddings) value_embeddings_backward(pass);
     if (config->embedding_shortcut)
         residual_add(pass, (ResidualArgs){.to = grads->d_residual, .from = grads->d_first_residual});
+    void *d_embedded = config->embedding_norm ? grads->d_embedded : grads->d_residual;
     if (config->embedding_norm) {
         embedding_dropout(pass, grads->d_residual);
         zero_buffer(pass, grads->d_embedded, config->width); /* a norm adds to its d_in */
@@ -110,10 +115,9 @@ static void input_backward(const Pass *pass) {
                                      .in = acts->embedded,
                                      .stats = acts->embedding_stats,
                                      .d_in = grads->d_embedded});
-        embedding_backward(pass, grads->d_embedded);
-    } else {
-        embedding_backward(pass, grads->d_residual);
     }
+    if (config->smear) smear_backward(pass, d_embedded);
+    embedding_backward(pass, d_embedded);
 }
 
 /* From d_final_out (N, C) to the gradient of every parameter below the head. */

@@ -76,6 +76,7 @@ void model_config_simplify(ModelConfig *config) {
     if (config->heads * config->head_size == config->width) config->head_size = 0;
     if (config->qkv_bias) config->no_bias = true;
     if (config->qk_norm_gain) config->qk_norm = true;
+    if (config->value_gate) config->value_embeddings = true;
     config->rope = config->positions == POSITIONS_ROPE ? simplest_rope(config->rope) : (RopeConfig){0};
     simplify_windows(config);
 }

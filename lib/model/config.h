@@ -35,7 +35,7 @@ typedef struct {
     double soft_cap;
     int64_t kv_heads, head_size;
     CountList windows; /* They repeat through the layers, and 0 is no window. */
-    bool qkv_bias, qk_norm_gain, value_embeddings, backout;
+    bool qkv_bias, qk_norm_gain, value_embeddings, value_gate, residual_scale, smear, backout;
     RopeConfig rope;
 } ModelConfig;
 
@@ -85,6 +85,10 @@ typedef struct {
     TENSOR_OPTION(__VA_ARGS__, FLAG, qk_norm_gain, "qk-norm-gain", NULL, "QK-norm with learnt gains, before RoPE"), \
     TENSOR_OPTION(__VA_ARGS__, FLAG, value_embeddings, "value-embeddings", NULL, \
                   "every other block adds an embedding of its own to the values"), \
+    TENSOR_OPTION(__VA_ARGS__, FLAG, value_gate, "value-gate", NULL, "value embeddings, with a gate for each head"), \
+    TENSOR_OPTION(__VA_ARGS__, FLAG, residual_scale, "residual-scale", NULL, \
+                  "each block multiplies the residual stream by a learned scale"), \
+    TENSOR_OPTION(__VA_ARGS__, FLAG, smear, "smear", NULL, "a gated share of the previous token's embedding is added"), \
     TENSOR_OPTION(__VA_ARGS__, FLAG, backout, "backout", NULL, \
                   "a share of the middle block's input is subtracted before the head"), \
     POSITION_OPTION(__VA_ARGS__, COUNTS, windows, "window", "N,...", \

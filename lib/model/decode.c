@@ -16,6 +16,29 @@ static void upload_batch(Model *model, const DecodeBatch *batch) {
                         (size_t)batch->sequence_count * sizeof *batch->sequences);
 }
 
+/* A sequence's spans end with its new tokens, and the slot before those holds the token that they follow. */
+static int32_t id_before(const Model *model, const Sequence *sequence) {
+    int32_t skipped = sequence->count;
+    for (int span = SEQUENCE_SPANS - 1; span >= 0; span--) {
+        const int32_t earlier = sequence->spans[span].count - skipped;
+        if (earlier > 0) return model->slot_ids[sequence->spans[span].slot + earlier - 1];
+        skipped = 0;
+    }
+    return 0;
+}
+
+/* A sequence may follow tokens that another brings in the same batch, so all ids go to their slots first. */
+static void upload_previous_ids(Model *model, const DecodeBatch *batch) {
+    for (int64_t i = 0; i < batch->tokens; i++) {
+        model->slot_ids[batch->slots[i]] = batch->ids[i];
+        if (i > 0) model->previous_ids[i] = batch->ids[i - 1];
+    }
+    for (int64_t i = 0; i < batch->sequence_count; i++)
+        model->previous_ids[batch->sequences[i].first] = id_before(model, &batch->sequences[i]);
+    model->device->ops->upload(model->device, model->inputs.previous_ids, model->previous_ids,
+                               (size_t)batch->tokens * sizeof *model->previous_ids);
+}
+
 /* picked (picks, C) = final_out[picks]. A gather of rows is an embedding look-up with final_out as the table. */
 static void gather_picks(const Model *model, int64_t picks) {
     const Embed gather = {.out = model->acts.picked,
@@ -35,6 +58,7 @@ void model_decode(Model *model, const DecodeBatch *batch) {
                        .has_positions = true,
                        .decode = batch};
     upload_batch(model, batch);
+    if (model->config.smear) upload_previous_ids(model, batch);
     forward(&pass);
     gather_picks(model, batch->pick_count);
 }

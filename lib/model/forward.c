@@ -16,14 +16,13 @@ static void input_forward(const Pass *pass) {
     const ModelConfig *config = &pass->model->config;
     const Activations *acts = &pass->model->acts;
     void *x = pass->model->blocks[0].residual_in;
+    void *embedded = config->embedding_norm ? acts->embedded : x;
 
+    embedding(pass, embedded);
+    if (config->smear) smear(pass, embedded);
     if (config->embedding_norm) {
-        embedding(pass, acts->embedded);
-        norm(pass, EMBEDDING_NORM, NO_LAYER,
-             (NormArgs){.in = acts->embedded, .out = x, .stats = acts->embedding_stats});
+        norm(pass, EMBEDDING_NORM, NO_LAYER, (NormArgs){.in = embedded, .out = x, .stats = acts->embedding_stats});
         embedding_dropout(pass, x);
-    } else {
-        embedding(pass, x);
     }
     if (config->embedding_shortcut) residual_copy(pass, (ResidualArgs){.to = acts->first_residual, .from = x});
     if (config->value_embeddings) value_embeddings(pass);
@@ -174,6 +173,8 @@ void model_prefetch(Model *model, const Batch *batch) {
     device->ops->upload(device, model->inputs.ids, batch->ids, tokens * sizeof *batch->ids);
     device->ops->upload(device, model->inputs.targets, batch->targets, tokens * sizeof *batch->targets);
     device->ops->upload(device, model->inputs.target_weights, batch->weights, tokens * sizeof *batch->weights);
+    if (model->config.smear && tokens > 1)
+        device->ops->upload(device, model->inputs.previous_ids + 1, batch->ids, (tokens - 1) * sizeof *batch->ids);
     if (batch->masks_documents)
         device->ops->upload(device, model->inputs.positions, batch->positions, tokens * sizeof *batch->positions);
     model->staged = batch;

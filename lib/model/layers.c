@@ -1,6 +1,7 @@
 #include "model/layers.h"
 
 #include "base/random.h"
+#include "model/operands.h"
 
 #include <math.h>
 
@@ -16,44 +17,6 @@ static const struct {
     [DOWN] = {.weight = DOWN_WEIGHT, .bias = DOWN_BIAS},
     [FINAL_NORM] = {.weight = FINAL_NORM_WEIGHT, .bias = FINAL_NORM_BIAS},
 };
-
-/* These two give NULL for a tensor that the model does not have, which is how an operation is told so. */
-static const void *weight_of(const Model *model, ParamKind kind, int64_t layer) {
-    const Param *param = params_find(&model->params, kind, layer);
-    return param ? model_weight(model, param) : NULL;
-}
-
-static float *gradient_of(const Model *model, ParamKind kind, int64_t layer) {
-    const Param *param = params_find(&model->params, kind, layer);
-    if (!param) return NULL;
-    const GradientPlan *plan = model->use.plan;
-    return model->gradients + (plan ? plan->offsets[param - model->params.items] : param->offset);
-}
-
-static int64_t tokens_of(const Pass *pass) { return pass->rows * pass->length; }
-
-/* NULL tells an operation that a token's position is its place in its row. */
-static const int32_t *positions_of(const Pass *pass) {
-    return pass->has_positions ? pass->model->inputs.positions : NULL;
-}
-
-static void *element_at(const Pass *pass, void *buffer, int64_t index) {
-    return (char *)buffer + (size_t)index * pass->model->device->dtype_size;
-}
-
-typedef struct {
-    Heads q, k, v;
-} Qkv;
-
-/* Each token of a qkv, or of its gradient, has its q, then its k, then its v. */
-static Qkv split_qkv(const Pass *pass, void *qkv) {
-    const ModelConfig *config = &pass->model->config;
-    const int64_t stride = model_qkv_width(config);
-    void *k = element_at(pass, qkv, model_q_width(config));
-    void *v = element_at(pass, k, model_kv_width(config));
-    return (Qkv){
-        .q = {.data = qkv, .stride = stride}, .k = {.data = k, .stride = stride}, .v = {.data = v, .stride = stride}};
-}
 
 bool uses_fp8(const Pass *pass) { return pass->model->device->fp8 && pass->mode == PASS_TRAIN; }
 
@@ -108,30 +71,6 @@ void embedding_dropout(const Pass *pass, void *x) {
     if (op.dropout.rate != 0) model->device->ops->drop(model->device, &op);
 }
 
-static Embed value_embed_op(const Pass *pass) {
-    const Model *model = pass->model;
-    return (Embed){.out = model->acts.value_embeddings,
-                   .ids = model->inputs.ids,
-                   .token_table = weight_of(model, VALUE_TABLE, NO_LAYER),
-                   .rows = pass->rows,
-                   .length = pass->length,
-                   .width = model_value_table_width(&model->config)};
-}
-
-void value_embeddings(const Pass *pass) {
-    Device *device = pass->model->device;
-    const Embed op = value_embed_op(pass);
-    device->ops->embed(device, &op);
-}
-
-void value_embeddings_backward(const Pass *pass) {
-    const Model *model = pass->model;
-    const Embed op = value_embed_op(pass);
-    const EmbedGrad grad = {.d_token_table = gradient_of(model, VALUE_TABLE, NO_LAYER),
-                            .d_out = model->grads.d_value_embeddings};
-    model->device->ops->embed_backward(model->device, &op, &grad);
-}
-
 /* Norms */
 
 static Norm norm_op(const Pass *pass, Module module, int64_t layer, NormArgs args) {
@@ -154,6 +93,10 @@ static Norm with_branch(const Pass *pass, Norm op, Branch branch) {
     if (branch.kind == MLP_BRANCH && model->config.embedding_shortcut) {
         op.shortcut = model->acts.first_residual;
         op.shortcut_gain = weight_of(model, SHORTCUT_GAIN, branch.layer);
+    }
+    if (branch.kind == ATTENTION_BRANCH && model->config.residual_scale) {
+        op.shortcut = model->blocks[branch.layer].residual_in;
+        op.shortcut_gain = weight_of(model, RESIDUAL_GAIN, branch.layer);
     }
     return op;
 }
@@ -197,8 +140,8 @@ const void *add_and_norm_backward(const Pass *pass, Module module, int64_t layer
     if (grad.fp8 || op.dropout.rate != 0) grad.d_addend = model->grads.d_addend;
     grad.d_addend_bias = gradient_of(model, is_mlp ? DOWN_BIAS : PROJECT_BIAS, branch.layer);
     if (op.shortcut) {
-        grad.d_shortcut = model->grads.d_first_residual;
-        grad.d_shortcut_gain = gradient_of(model, SHORTCUT_GAIN, branch.layer);
+        grad.d_shortcut = is_mlp ? model->grads.d_first_residual : model->grads.d_scaled_residual;
+        grad.d_shortcut_gain = gradient_of(model, is_mlp ? SHORTCUT_GAIN : RESIDUAL_GAIN, branch.layer);
     }
     model->device->ops->norm_backward(model->device, &op, &grad);
     return grad.d_addend ? grad.d_addend : args.d_in;
@@ -396,88 +339,6 @@ void attention_with_kv_cache(const Pass *pass, int64_t layer) {
                            .sequence_count = pass->decode->sequence_count,
                            .longest = pass->decode->longest};
     model->device->ops->attention_cached(model->device, &op, &cache);
-}
-
-/* Copies and sums, which are all the device's Shortcut */
-
-typedef enum { ADD_TO, OVERWRITE } Write;
-
-static void shortcut(const Pass *pass, ResidualArgs args, Write write) {
-    const Model *model = pass->model;
-    const int64_t width = model->config.width;
-    const Shortcut op = {.to = args.to,
-                         .from = args.from,
-                         .tokens = tokens_of(pass),
-                         .width = width,
-                         .to_stride = width,
-                         .from_stride = width,
-                         .overwrites = write == OVERWRITE};
-    model->device->ops->shortcut(model->device, &op);
-}
-
-void residual_copy(const Pass *pass, ResidualArgs args) { shortcut(pass, args, OVERWRITE); }
-void residual_add(const Pass *pass, ResidualArgs args) { shortcut(pass, args, ADD_TO); }
-
-/* A block's part of the value embeddings, or of their gradient. */
-static Heads own_value_embedding(const Pass *pass, void *all, int64_t layer) {
-    const ModelConfig *config = &pass->model->config;
-    return (Heads){.data = element_at(pass, all, layer / 2 * model_kv_width(config)),
-                   .stride = model_value_table_width(config)};
-}
-
-static void move_values(const Pass *pass, Heads to, Heads from, Write write) {
-    const Model *model = pass->model;
-    const Shortcut op = {.to = to.data,
-                         .from = from.data,
-                         .tokens = tokens_of(pass),
-                         .width = model_kv_width(&model->config),
-                         .to_stride = to.stride,
-                         .from_stride = from.stride,
-                         .overwrites = write == OVERWRITE};
-    model->device->ops->shortcut(model->device, &op);
-}
-
-void add_value_embedding(const Pass *pass, int64_t layer) {
-    const Model *model = pass->model;
-    const Heads v = split_qkv(pass, model->blocks[layer].qkv).v;
-    move_values(pass, v, own_value_embedding(pass, model->acts.value_embeddings, layer), ADD_TO);
-}
-
-void add_value_embedding_backward(const Pass *pass, int64_t layer) {
-    const ActivationGrads *grads = &pass->model->grads;
-    const Heads d_v = split_qkv(pass, grads->d_qkv).v;
-    move_values(pass, own_value_embedding(pass, grads->d_value_embeddings, layer), d_v, OVERWRITE);
-}
-
-static Shortcut backout_op(const Pass *pass, void *x) {
-    const Model *model = pass->model;
-    const int64_t width = model->config.width;
-    return (Shortcut){.to = x,
-                      .from = model->acts.middle_residual,
-                      .gain = weight_of(model, BACKOUT_GAIN, NO_LAYER),
-                      .tokens = tokens_of(pass),
-                      .width = width,
-                      .to_stride = width,
-                      .from_stride = width};
-}
-
-void backout(const Pass *pass, void *x) {
-    Device *device = pass->model->device;
-    const Shortcut op = backout_op(pass, x);
-    device->ops->shortcut(device, &op);
-}
-
-void backout_backward(const Pass *pass, const void *d_x) {
-    const Model *model = pass->model;
-    const Shortcut op = backout_op(pass, NULL);
-    const ShortcutGrad grad = {
-        .d_from = model->grads.d_middle_residual, .d_gain = gradient_of(model, BACKOUT_GAIN, NO_LAYER), .d_to = d_x};
-    model->device->ops->shortcut_backward(model->device, &op, &grad);
-}
-
-void zero_buffer(const Pass *pass, void *buffer, int64_t width) {
-    Device *device = pass->model->device;
-    device->ops->zero(device, buffer, (size_t)(tokens_of(pass) * width) * device->dtype_size);
 }
 
 /* The head */

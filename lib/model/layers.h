@@ -37,11 +37,17 @@ bool uses_fp8(const Pass *pass);
 void embedding(const Pass *pass, void *out);
 void embedding_backward(const Pass *pass, const void *d_out);
 
+/* x += smear_gain * gate(x) * the previous token's embedding. The backward layer turns d_x into the gradient of the x
+   that was given. */
+void smear(const Pass *pass, void *x);
+void smear_backward(const Pass *pass, void *d_x);
+
 /* acts.value_embeddings = each id's row of the table of --value-embeddings. */
 void value_embeddings(const Pass *pass);
 void value_embeddings_backward(const Pass *pass);
 
-/* Adds a block's part of those to its v. The backward layer copies the gradient from d_qkv into that part. */
+/* Adds a block's part of those to its v, under gates that its residual_in sets if the model has those. The backward
+   layer takes the gradient from d_qkv, and adds the gates' to d_residual. */
 void add_value_embedding(const Pass *pass, int64_t layer);
 void add_value_embedding_backward(const Pass *pass, int64_t layer);
 
@@ -60,7 +66,8 @@ typedef struct {
 } Branch;
 
 /* residual = in + dropout(addend); out = norm(residual). Under --embedding-shortcut, an MLP's branch also adds
-   gain * first_residual. Fusing all this saves reading the residual stream again. */
+   gain * first_residual, and under --residual-scale, attention's adds gain * in.
+   Fusing all this saves reading the residual stream again. */
 typedef struct {
     void *out, *residual;
     float *stats;

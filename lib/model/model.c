@@ -6,13 +6,20 @@
 
 #include <stdlib.h>
 
+static bool make_room_for_smear(Model *model, Error *err) {
+    if (!model->config.smear || model->use.cache == 0) return true;
+    model->slot_ids = memory_new((size_t)model->use.cache, sizeof *model->slot_ids, err);
+    model->previous_ids = memory_new((size_t)model->use.tokens, sizeof *model->previous_ids, err);
+    return model->slot_ids && model->previous_ids;
+}
+
 Model *model_new(const ModelConfig *config, ModelUse use, Device *device, Error *err) {
     Model *model = memory_new(1, sizeof *model + (size_t)config->layers * sizeof(BlockActivations), err);
     if (!model) return NULL;
     model->config = *config;
     model->use = use;
     model->device = device;
-    if (!params_new(&model->params, config, err)) {
+    if (!params_new(&model->params, config, err) || !make_room_for_smear(model, err)) {
         model_free(model);
         return NULL;
     }
@@ -83,6 +90,9 @@ void *model_weight(const Model *model, const Param *param) {
 bool model_wait(const Model *model, Error *err) { return model->device->ops->wait(model->device, err); }
 
 void model_free(Model *model) {
-    if (model) params_free(&model->params);
+    if (!model) return;
+    params_free(&model->params);
+    free(model->slot_ids);
+    free(model->previous_ids);
     free(model);
 }

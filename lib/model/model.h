@@ -63,6 +63,9 @@ typedef struct Model {
 
     const Batch *staged; /* the batch that model_prefetch has put on the device, until a pass uses it; or NULL */
 
+    /* For --smear with a KV cache: the id in each slot, and room for a DecodeBatch's previous ids. */
+    int32_t *slot_ids, *previous_ids;
+
     /* The pointers from here on are the device's. */
     void *weights;       /* every parameter in the device's dtype, at its Param.offset */
     float *gradients;    /* only if it trains */

@@ -19,6 +19,8 @@ typedef enum {
     KV_WIDTH,
     QKV_WIDTH,
     VALUE_TABLE_WIDTH,
+    ONE_GATE,
+    ALL_VALUE_GATES,
     MLP_WIDTH,
     UP_WIDTH,
     CONTEXT,
@@ -38,6 +40,9 @@ static const struct {
     [TOKEN_TABLE] = {"tokens.weight", VOCAB, WIDTH, NORMAL},
     [POSITION_TABLE] = {"positions.weight", CONTEXT, WIDTH, NORMAL},
     [VALUE_TABLE] = {"value_embeddings.weight", VOCAB, VALUE_TABLE_WIDTH, NORMAL},
+    [VALUE_GATES] = {"value_gates", ALL_VALUE_GATES, NONE, ZEROS},
+    [SMEAR_GATE] = {"smear_gate", ONE_GATE, NONE, ZEROS},
+    [SMEAR_GAIN] = {"smear_gain", WIDTH, NONE, ZEROS},
     [EMBEDDING_NORM_WEIGHT] = {"embedding.norm.weight", WIDTH, NONE, ONES},
     [EMBEDDING_NORM_BIAS] = {"embedding.norm.bias", WIDTH, NONE, ZEROS},
     [ATTENTION_NORM_WEIGHT] = {"attention.norm.weight", WIDTH, NONE, ONES},
@@ -49,6 +54,7 @@ static const struct {
     [VALUE_GAIN] = {"attention.value_gain", KV_WIDTH, NONE, ONES},
     [PROJECT_WEIGHT] = {"attention.project.weight", WIDTH, Q_WIDTH, RESIDUAL},
     [PROJECT_BIAS] = {"attention.project.bias", WIDTH, NONE, ZEROS},
+    [RESIDUAL_GAIN] = {"residual_gain", WIDTH, NONE, ZEROS},
     [MLP_NORM_WEIGHT] = {"mlp.norm.weight", WIDTH, NONE, ONES},
     [MLP_NORM_BIAS] = {"mlp.norm.bias", WIDTH, NONE, ZEROS},
     [UP_WEIGHT] = {"mlp.expand.weight", UP_WIDTH, WIDTH, NORMAL},
@@ -72,6 +78,10 @@ static bool has_kind(const ModelConfig *config, ParamKind kind) {
     case EMBEDDING_NORM_WEIGHT: return config->embedding_norm;
     case EMBEDDING_NORM_BIAS: return config->embedding_norm && config->norm == NORM_LAYER;
     case VALUE_TABLE: return config->value_embeddings;
+    case VALUE_GATES: return config->value_gate;
+    case SMEAR_GATE:
+    case SMEAR_GAIN: return config->smear;
+    case RESIDUAL_GAIN: return config->residual_scale;
     case BACKOUT_GAIN: return config->backout;
     case VALUE_GAIN: return config->value_residual;
     case SHORTCUT_GAIN: return config->embedding_shortcut;
@@ -102,6 +112,8 @@ static void add(ParamTable *table, const ModelConfig *config, ParamKind kind, in
         [KV_WIDTH] = model_kv_width(config),
         [QKV_WIDTH] = model_qkv_width(config),
         [VALUE_TABLE_WIDTH] = model_value_table_width(config),
+        [ONE_GATE] = gate_inputs(config->width),
+        [ALL_VALUE_GATES] = model_value_table_width(config) / model_head_size(config) * gate_inputs(config->width),
         [MLP_WIDTH] = config->mlp_width,
         [UP_WIDTH] = model_up_width(config),
         [CONTEXT] = config->context,

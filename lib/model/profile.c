@@ -88,6 +88,9 @@ static void tally(Profile *profile, const char *name, Cost cost, Start start) {
     X(shortcut, (const Shortcut *op), (op), cost_of_sweep(device, op->overwrites ? 2 : 3, op->tokens * op->width)) \
     X(shortcut_backward, (const Shortcut *op, const ShortcutGrad *grad), (op, grad), \
       cost_of_sweep(device, 4, op->tokens * op->width)) \
+    X(gate, (const Gate *op), (op), cost_of_sweep(device, 3, op->rows * op->length * op->groups * op->size)) \
+    X(gate_backward, (const Gate *op, const GateGrad *grad), (op, grad), \
+      cost_of_sweep(device, 3, op->rows * op->length * op->groups * op->size)) \
     X(prepare_qkv, (const PrepareQkv *op), (op), cost_of_sweep(device, 1, prepare_qkv_traffic(op, false))) \
     X(prepare_qkv_backward, (const PrepareQkv *op, const PrepareQkvGrad *grad), (op, grad), \
       cost_of_sweep(device, 1, prepare_qkv_traffic(op, true))) \

@@ -1,11 +1,12 @@
 /* The update. Each parameter is in one of four groups, which are PyTorch's param_groups:
 
-       group        tensors                       optimizer       learning rate               weight decay
-       vectors      biases, norms and gains       AdamW           lr                          only under --decay-all
-       embedding    the embedding tables          AdamW           lr * --lr-scale-embedding   unless
-   --decay-matrices-only head         an untied output layer        AdamW           lr * --lr-scale-head        unless
-   --decay-matrices-only matrices     the blocks' linear layers     AdamW or Muon   lr * --lr-scale-matrices    yes
-*/
+       group        tensors                     optimizer       learning rate             weight decay
+       vectors      biases, gains and gates     AdamW           lr                        only under --decay-all
+       embedding    the embedding tables        AdamW           lr * --lr-scale-embedding yes (1)
+       head         an untied output layer      AdamW           lr * --lr-scale-head      yes (1)
+       matrices     the blocks' linear layers   AdamW or Muon   lr * --lr-scale-matrices  yes
+
+   (1) but not under --decay-matrices-only */
 #include "train/optimizer.h"
 
 #include "base/arith.h"

@@ -275,7 +275,7 @@ teardown() {
 }
 
 @test "Muon and the shortcuts give the same losses at every ZeRO stage" {
-    local options=("${UNEVEN[@]}" --preset fast-tiny --value-embeddings --backout --steps 8)
+    local options=("${UNEVEN[@]}" --preset fast-tiny --value-gate --residual-scale --smear --backout --steps 8)
     make_data
     train_small --ckpt alone "${options[@]}"
     for stage in 0 1 2; do

@@ -56,7 +56,7 @@ items() { echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}
 @test "recomputation saves memory and changes no bit" {
     make_data
     for shape in "" "--activation swiglu --positions rope --no-projection --dropout-activation 0.1" \
-        "--value-embeddings --value-residual --backout --kv-heads 1"; do
+        "--value-gate --value-residual --residual-scale --smear --backout --kv-heads 1"; do
         read -ra shape <<<"$shape"
         rm -rf kept again
         train_small --ckpt kept --layers 3 --dropout 0.1 "${shape[@]}"

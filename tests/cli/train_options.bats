@@ -8,7 +8,8 @@ load faults
 CHANGES=(shards=other ckpt=out preset=mistral config=seed.conf init=model depth=2
     layers=3 heads=4 width=8 mlp-width=8 context=8 norm=rms positions=rope activation=gelu no-bias untied-head
     no-projection scale-by-layer qk-norm embedding-norm value-residual embedding-shortcut soft-cap=1 norm-epsilon=0.1
-    value-embeddings backout kv-heads=1 head-size=4 qkv-bias qk-norm-gain window=3 rope-{base=50,scaling=linear,factor=3,original-context=64}
+    value-embeddings value-gate residual-scale smear backout
+    kv-heads=1 head-size=4 qkv-bias qk-norm-gain window=3 rope-{base=50,scaling=linear,factor=3,original-context=64}
     rope-{beta-slow=0.01,beta-fast=2,attention-factor=2} init-scheme=plain init-mlp-by-depth init-zero
     dropout{,-embedding,-attention,-attention-branch,-mlp-branch,-activation}"=0.2"
     steps=3 epochs=0.01 tokens=96 batch-tokens=64 seq-len=8 micro-batch=1 recompute seed=1 pad-documents no-shuffle

@@ -224,9 +224,9 @@ static void choose_test(const struct CMUnitTest *test) {
 }
 
 static void choose_tests(const char *pattern) {
-    const TestList lists[] = {MEMORY_TESTS,      EMBEDDING_TESTS,  NORM_TESTS,      LINEAR_TESTS, ATTENTION_TESTS,
-                              KV_CACHE_TESTS,    HEAD_TESTS,       POINTWISE_TESTS, ADAMW_TESTS,  MUON_TESTS,
-                              PREPARE_QKV_TESTS, COLLECTIVE_TESTS, MODEL_TESTS,     FP8_TESTS};
+    const TestList lists[] = {MEMORY_TESTS,      EMBEDDING_TESTS, NORM_TESTS,       LINEAR_TESTS, ATTENTION_TESTS,
+                              KV_CACHE_TESTS,    HEAD_TESTS,      POINTWISE_TESTS,  ADAMW_TESTS,  MUON_TESTS,
+                              PREPARE_QKV_TESTS, GATE_TESTS,      COLLECTIVE_TESTS, MODEL_TESTS,  FP8_TESTS};
     bool found = false;
     for (const TestList *list = lists; list < lists + COUNT_OF(lists); list++) {
         if ((list->tests == FP8_TESTS.tests) != (run.precision == PRECISION_FP8)) continue;

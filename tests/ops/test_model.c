@@ -32,6 +32,9 @@ static ModelConfig config_of(Variant variant, ModelConfig config) {
         config.untied_head = true;
         config.no_projection = true;
         config.backout = true;
+        config.value_gate = true;
+        config.residual_scale = true;
+        config.smear = true;
     }
     if (variant == WITH_SHORTCUTS) {
         config.activation = MLP_RELU_SQUARED;
@@ -41,7 +44,9 @@ static ModelConfig config_of(Variant variant, ModelConfig config) {
         config.embedding_norm = true;
         config.value_residual = true;
         config.embedding_shortcut = true;
-        config.value_embeddings = true;
+        config.value_gate = true;
+        config.residual_scale = true;
+        config.smear = true;
         config.backout = true;
     }
     if (variant == QWEN_LIKE) {
@@ -188,7 +193,7 @@ static double weighted_loss(Subject *subject, Variant variant) {
 
 /* Compares the loss's central difference along a direction with what subject->gradient predicts. */
 static void check_derivative(Subject *subject, Variant variant, const Param *param, const float *direction) {
-    const double step = 0.01;
+    const double step = 0.005;
     const double length = norm_of(direction, param->count);
     subject->nudged = param;
     subject->direction = direction;

@@ -192,7 +192,7 @@ OUR_OWN = {
     "slm": "--preset slm --pad-documents=no",
     "grouped gpt2": "--kv-heads 2 --head-size 12 --window 5,0 --scale-by-layer --embedding-norm --activation gelu",
     "windows": "--preset myllm --qkv-bias --qk-norm-gain --window 4,9 --rope-scaling yarn --rope-factor 2 --kv-heads 1",
-    "later records": "--preset fast --init-zero=no --value-embeddings --backout --kv-heads 2",
+    "later records": "--preset fast --init-zero=no --value-gate --residual-scale --smear --backout --kv-heads 2",
     "values": "--positions rope --rope-scaling llama3 --rope-factor 4 --rope-base 90 --value-residual --kv-heads 2",
 }
 

@@ -23,7 +23,7 @@ POLAR_EXPRESS = [  # The values that nanochat and modded-nanogpt both use.
 ]
 LATER_RECORDS = dict.fromkeys(["polar-express", "normuon", "cautious-decay", "decay-matrices-only"], "yes")
 LATER_RECORDS |= {"weight-decay": 2, "weight-decay-schedule": "cosine", "align-documents": "yes"}
-LATER_RECORDS |= {"value-embeddings": "yes", "backout": "yes"}
+LATER_RECORDS |= dict.fromkeys(["value-gate", "residual-scale", "smear", "backout"], "yes")
 
 
 def norm(x, weight=None):
@@ -42,8 +42,15 @@ def turned(x):
     )
 
 
+def gates(x, weight):
+    return 2 * torch.sigmoid(functional.rms_norm(x[..., :16], (16,), eps=1e-5) @ weight.view(-1, 16).T)
+
+
 def logits_of(w, ids, head_size, qkv_widths):
-    x = first = norm(w["tokens.weight"][ids], w["embedding.norm.weight"])
+    x = w["tokens.weight"][ids]
+    if "smear_gain" in w:
+        x = torch.cat([x[:, :1], x[:, 1:] + w["smear_gain"] * gates(x[:, 1:], w["smear_gate"]) * x[:, :-1]], 1)
+    x = first = norm(x, w["embedding.norm.weight"])
     first_values = None
     inputs = []
     for layer in range(LAYERS):
@@ -55,11 +62,13 @@ def logits_of(w, ids, head_size, qkv_widths):
         first_values = v if first_values is None else first_values
         v = v + w[block + "attention.value_gain"] * first_values
         if "value_embeddings.weight" in w and layer in (0, 2):
-            v = v + w["value_embeddings.weight"][ids].chunk(2, -1)[layer // 2]
+            gate = gates(x, w["value_gates"].chunk(2)[layer // 2]).repeat_interleave(head_size, -1)
+            v = v + gate * w["value_embeddings.weight"][ids].chunk(2, -1)[layer // 2]
         q, k, v = (part.unflatten(-1, (-1, head_size)).transpose(1, 2) for part in (q, k, v))
         attended = functional.scaled_dot_product_attention(
             turned(norm(q)), turned(norm(k)), v, is_causal=True, enable_gqa=True
         )
+        x = x * (1 + w.get(block + "residual_gain", 0))
         x = x + functional.linear(attended.transpose(1, 2).flatten(2), w[block + "attention.project.weight"])
         wide = functional.linear(norm(x, w[block + "mlp.norm.weight"]), w[block + "mlp.expand.weight"]).relu().square()
         x = x + functional.linear(wide, w[block + "mlp.contract.weight"]) + w[block + "shortcut_gain"] * first

@@ -114,9 +114,9 @@ operations() {
     same "$(digest again)" "$(digest kept)"
 }
 
-@test "value embeddings, the backout, aligned rows and Muon's options follow the CPU, and decode as it does" {
+@test "the later records' options follow the CPU, and decode as it does" {
     make_data
-    later=(--preset fast-tiny --layers 3 --kv-heads 1 --value-embeddings --backout --align-documents "${LATER_MUON[@]}" --steps 4)
+    later=(--preset fast-tiny --layers 3 --kv-heads 1 --value-gate --residual-scale --smear --backout --align-documents "${LATER_MUON[@]}" --steps 4)
     train_small --device cpu --ckpt cpu "${later[@]}"
     on_gpu --ckpt graphs "${later[@]}"
     on_gpu --ckpt plain "${later[@]}" --no-graphs --recompute

@@ -35,6 +35,8 @@
 #define cpu_qk_norm_backward PER_ISA(cpu_qk_norm_backward)
 #define cpu_shortcut PER_ISA(cpu_shortcut)
 #define cpu_shortcut_backward PER_ISA(cpu_shortcut_backward)
+#define cpu_gate PER_ISA(cpu_gate)
+#define cpu_gate_backward PER_ISA(cpu_gate_backward)
 #define cpu_muon PER_ISA(cpu_muon)
 #define cpu_measure_peaks PER_ISA(cpu_measure_peaks)
 #define cpu_muon_workspace PER_ISA(cpu_muon_workspace)
@@ -61,6 +63,8 @@ void cpu_qk_norm(Device *device, const QkNorm *op);
 void cpu_qk_norm_backward(Device *device, const QkNorm *op, const QkNormGrad *grad);
 void cpu_shortcut(Device *device, const Shortcut *op);
 void cpu_shortcut_backward(Device *device, const Shortcut *op, const ShortcutGrad *grad);
+void cpu_gate(Device *device, const Gate *op);
+void cpu_gate_backward(Device *device, const Gate *op, const GateGrad *grad);
 void cpu_muon(Device *device, const Muon *op);
 void cpu_measure_peaks(Device *device, double *flops, double *bandwidth);
 
