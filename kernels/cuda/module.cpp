@@ -23,8 +23,8 @@ bool gpu_check(Gpu *gpu, cudaError_t status, const char *doing) {
     return status == cudaSuccess ? !gpu->failed : gpu_fail(gpu, doing, cudaGetErrorString(status));
 }
 
-static std::vector<std::string> words_turned_off() {
-    const char *list = getenv("LMPIPE_CUDA_OFF");
+static std::vector<std::string> words_in(const char *variable) {
+    const char *list = getenv(variable);
     std::vector<std::string> words;
     while (list && *list) {
         const size_t length = strcspn(list, ", ");
@@ -34,10 +34,12 @@ static std::vector<std::string> words_turned_off() {
     return words;
 }
 
-bool is_turned_off(const char *word) {
-    const std::vector<std::string> words = words_turned_off();
+static bool lists(const char *variable, const char *word) {
+    const std::vector<std::string> words = words_in(variable);
     return std::find(words.begin(), words.end(), word) != words.end();
 }
+
+bool is_turned_off(const char *word) { return lists("LMPIPE_CUDA_OFF", word); }
 
 void note_version(Gpu *gpu, const char *library, int64_t version) {
     const size_t used = strlen(gpu->versions);
@@ -120,18 +122,30 @@ void note_cuda_versions(Gpu *gpu) {
              driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
 }
 
-bool choose_fast_paths(Gpu *gpu) {
-    const char *const known = FAST_PATH_WORDS "|graphs|self-test";
-    for (const std::string &word : words_turned_off()) {
+bool check_words(Gpu *gpu, const char *variable, const char *known) {
+    for (const std::string &word : words_in(variable)) {
         if (choice_index(known, word.c_str()) < 0)
-            return fail(&gpu->failure, "LMPIPE_CUDA_OFF has '%.40s', but it takes only %s", word.c_str(), known);
+            return fail(&gpu->failure, "%s has '%.40s', but it takes only %s", variable, word.c_str(), known);
     }
+    return true;
+}
+
+bool choose_fast_paths(Gpu *gpu) {
+    if (!check_words(gpu, "LMPIPE_CUDA_OFF", FAST_PATH_WORDS "|graphs|self-test")) return false;
+    if (!check_words(gpu, "LMPIPE_CUDA_ON", "hopper")) return false;
     for (int path = 0; path < FAST_PATHS; path++)
         gpu->fast[path] = !getenv("LMPIPE_CUDA_SIMPLE") && !is_turned_off(choice_word(FAST_PATH_WORDS, path).text);
     if (gpu->dtype_size != 2 || !gpu->has_tensor_code) gpu->fast[FLASH_ATTENTION] = false;
     if (!gpu->has_tensor_code) gpu->fast[HELD_LOGITS] = false; /* It needs cp.async. */
     if (!gpu->fp8) gpu->fast[FAST_ACCUMULATION] = false;
-    if (!gpu->has_hopper_code || gpu->precision != PRECISION_BF16) {
+
+    /* These take work from NVIDIA's libraries, and have not been timed beside them, so they must be asked for. */
+    const bool wants_hopper = lists("LMPIPE_CUDA_ON", "hopper");
+    const bool can_run_hopper = gpu->has_hopper_code && gpu->precision == PRECISION_BF16;
+    if (wants_hopper && !can_run_hopper)
+        gpu->warn(
+            "LMPIPE_CUDA_ON=hopper has no effect, since it needs bf16 or fp8, an sm_90 card, and a build for that");
+    if (!wants_hopper || !can_run_hopper) {
         for (const FastPath path : {HOPPER_MLP, HOPPER_HEAD, HOPPER_ATTENTION}) gpu->fast[path] = false;
     }
     return true;

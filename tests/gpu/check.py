@@ -98,6 +98,7 @@ def meet_the_card(job: Job, wanted: list[str] | None) -> list[str]:
     if not machine.precisions:
         raise Failure(f"this card has only {' and '.join(offered)}", [])
     machine.default_precision = own_default
+    machine.is_hopper = "(sm_90, bf16)" in card and (not machine.simulated or "hopper" in os.getenv("LMPIPE_SIM", ""))
     version = job.run([machine.tool("train"), "--version"], job.environment()).stdout[0]
     return [
         *(["A REHEARSAL on the simulator, which says nothing of a real card"] if machine.simulated else []),

@@ -52,6 +52,7 @@ class Machine:
     scratch: Path
     precisions: list[str]  # those to compare
     default_precision: str = "bf16"
+    is_hopper: bool = False
     broken_paths: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by precision
 
     @property
@@ -65,7 +66,9 @@ class Machine:
         """The kit's libraries are for our tools alone. Python's or PyTorch's own may be newer."""
         broken = self.broken_paths[precision or self.default_precision]
         off = [os.environ.get("LMPIPE_CUDA_OFF", ""), *broken, *also_off]
+        runs_hopper = self.is_hopper and (precision or self.default_precision) in ("bf16", "fp8", "auto")
         return {
+            "LMPIPE_CUDA_ON": "hopper" if runs_hopper else "",
             "LMPIPE_CUDA_MODULE": str(self.module),
             "LMPIPE_CUDA_OFF": ",".join(word for word in off if word),
             "LD_LIBRARY_PATH": f"{self.build / 'lib'}:{library_path()}".rstrip(":"),

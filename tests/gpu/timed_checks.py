@@ -13,7 +13,7 @@ from pathlib import Path
 import corpus
 from job import Check, Job, Skipped, Stage, flags
 from machine import memory_mib
-from training_checks import LOSS_LIMITS
+from training_checks import HOPPER_PATHS, LOSS_LIMITS
 
 WARM_STEPS = 2  # These are not timed: the first makes the libraries' plans, and the second captures the graphs.
 NO_SELF_TEST = ["self-test"]  # The fast paths have been checked by now, and cuDNN would take seconds to compile for it.
@@ -64,6 +64,11 @@ def check_speed(preset: str, job: Job) -> None:
     mfu = f", MFU {timing.median('mfu'):.1%}" if timing.steps[-1].get("mfu") else ""
     job.measured(f"{shape}, on {plan['device']}", f"{timing.median('tokens_per_s'):,.0f} tokens/s{mfu}")
     job.note("losses: " + " ".join(f"{step['loss']:.3f}" for step in timing.steps))
+
+    if job.machine.is_hopper:
+        with job.part():
+            unasked = time_steps(job, options, job.sizes.timed_steps, HOPPER_PATHS + NO_SELF_TEST)
+            job.measured("without LMPIPE_CUDA_ON=hopper", f"{unasked.median('tokens_per_s'):,.0f} tokens/s")
 
     planned_mib = plan["memory_bytes"] // 2**20
     if timing.used_mib is None:
@@ -128,15 +133,17 @@ def check_torch(job: Job) -> None:
 SWITCHES = {
     "gpt2": [
         ("without hopper-attention, and with --no-deterministic", {"no_deterministic": True}, ["hopper-attention"]),
-        *((f"without {word}", {}, [word]) for word in ("hopper-mlp", "hopper-head", "hopper-attention", "bgrad")),
+        *((f"without {word}", {}, [word]) for word in (*HOPPER_PATHS, "bgrad")),
         ("without hopper-mlp and gelu", {}, ["hopper-mlp", "gelu"]),
         ("without hopper-attention and cudnn", {}, ["hopper-attention", "cudnn"]),
         ("with --tune", {"tune": True}, []),
-        ("without graphs", {}, ["graphs"]),
+        *((f"without {word}", {}, [word]) for word in ("graphs", "epilogues", "norm")),
+        ("without hopper-head and logits", {}, ["hopper-head", "logits"]),
     ],
     "fast": [
         ("without qkv", {}, ["qkv"]),
         ("without hopper-head", {}, ["hopper-head"]),
+        ("without hopper-head and logits", {}, ["hopper-head", "logits"]),
     ],
 }
 
@@ -146,7 +153,8 @@ def check_switches(preset: str, job: Job) -> None:
     options = one_micro_batch(job, preset)
     has_cudnn = plan_of(job, options)["device"].endswith("with cuDNN")
     for name, more, off in [("as it comes", {}, []), *SWITCHES[preset]]:
-        if "no_deterministic" in more and not has_cudnn:
+        is_idle = off and set(off) <= set(HOPPER_PATHS) and not more and not job.machine.is_hopper
+        if is_idle or ("no_deterministic" in more and not has_cudnn):
             continue
         with job.part():
             timing = time_steps(job, options | more, 2 * job.sizes.timed_steps, off + NO_SELF_TEST)

@@ -111,17 +111,15 @@ def check_cudnn(job: Job) -> None:
 
 def check_hopper(job: Job) -> None:
     """The kernels for Hopper beside the others, and then again without graphs, since they must repeat their bits."""
-    card = job.machine.simulating("hopper")
-    plan = job.tool("train", {"dry_run": True, "device": "cuda", "gpus": 1}, environment=card)[0]
-    if "(sm_90, bf16)" not in plan["device"]:
+    if not job.machine.is_hopper:
         raise Skipped("this card is no Hopper")
     options = job.sizes.cudnn_rows | {"head_size": 64, "val_every": 0}
-    found = losses(job, "hopper", options, card)
+    found = losses(job, "hopper", options)
     with job.part():
         others = losses(job, "others", options, job.environment(off=[*HOPPER_PATHS, "cudnn"]))
         job.expect_close("losses beside those of the other kernels", found, others, LOSS_LIMITS["bf16"])
         job.expect(digest(job, "hopper") != digest(job, "others"), "the bits are the others', so Hopper's did not run")
-    again = losses(job, "again", options | {"no_graphs": True}, card)
+    again = losses(job, "again", options | {"no_graphs": True})
     job.expect_close("losses beside those of a second run", again, found, 0)
     expect_same_weights(job, "again", "hopper")
 

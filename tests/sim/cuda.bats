@@ -27,8 +27,8 @@ operations() {
     operations fp8
 
     # With two multiprocessors, each of Hopper's blocks takes many tiles.
-    LMPIPE_SIM=hopper,multiprocessors=2,self-test LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/hopper.log "$BUILD/tests/ops-driver" \
-        "$LMPIPE_CUDA_MODULE" bf16 'linear_matches_*' 'head_*' 'attention_matches_in_whole_*'
+    LMPIPE_CUDA_ON=hopper LMPIPE_SIM=hopper,multiprocessors=2,self-test LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/hopper.log \
+        "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" bf16 'linear_matches_*' 'head_*' 'attention_matches_in_whole_*'
     for precision in fp32 fp16 bf16 fp8; do
         [[ $precision == fp8 ]] && tests='fp8_*' || tests='linear_applies_*'
         LMPIPE_CUDA_SIMPLE=1 LMPIPE_SIM_LOG=$BATS_FILE_TMPDIR/simple.log "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" $precision "$tests"
@@ -79,6 +79,7 @@ operations() {
 
 @test "Hopper's kernels follow the CPU in both presets, and change no bit with graphs or the card's size" {
     make_data
+    export LMPIPE_CUDA_ON=hopper
     for preset in gpt2 fast; do
         whole_tiles=(--preset "$preset" --layers 1 --heads 1 --context 128 --batch-tokens 384 --steps 3 --warmup 1 --val-tokens 128)
         train_small --device cpu --ckpt "cpu-$preset" "${whole_tiles[@]}"
@@ -90,6 +91,17 @@ operations() {
     same "$(grep 'flash_\|cross_entropy<Pack<__nv_bfloat16' log | cut -f1 | sort -u)" 0
     # shellcheck disable=SC2016 # awk's fields
     prints_nothing awk -F '\t' '$2 ~ /wgmma_/ { n[$2] += $1 } END { for (k in n) if (!n[k]) print k }' log
+}
+
+@test "Hopper's kernels run only when asked for, and a card that cannot run them says so" {
+    make_data
+    LMPIPE_SIM=hopper LMPIPE_SIM_LOG=log on_gpu --ckpt unasked --steps 1 --val-every 0
+    same "$(grep wgmma_ log | cut -f1 | sort -u)" 0
+    for machine in hopper,capability=80 hopper,built-for=80; do
+        LMPIPE_CUDA_ON=hopper LMPIPE_SIM=$machine run -0 train --dry-run --device cuda
+        [[ $output == *"LMPIPE_CUDA_ON=hopper has no effect"* ]]
+    done
+    LMPIPE_CUDA_ON=hoper refused 1 "LMPIPE_CUDA_ON has 'hoper', but it takes only hopper" train --dry-run --device cuda
 }
 
 @test "a paused run ends with the bits of an unbroken one" {
