@@ -65,6 +65,7 @@ for group; do
     prose)
         needs_file dict-gcide /usr/share/dictd/gcide.dict.dz
         needs_file dict-foldoc /usr/share/dictd/foldoc.dict.dz
+        needs_file dict-devil /usr/share/dictd/devil.dict.dz
         needs_file python3-doc /usr/share/doc/python3/html/_sources
         needs_file perl-doc /usr/share/perl/*/pod/perlfunc.pod
         needs_file manpages-ja /usr/share/man/ja/man1/ls.1.gz

@@ -2,13 +2,12 @@
 # Usage: sbatch [SBATCH_OPTION...] slurm.sh TRAIN_OPTION...
 # Trains with a rank for each GPU, and requeues itself until the run is finished. train must be on PATH.
 # Five minutes before the time limit, Slurm sends the ranks SIGTERM, and they save and exit with status 75.
-# It asks for whole nodes of eight GPUs, with all their memory. lmpipe-ranks(7) says how to ask for less.
+# Ask for processors and memory yourself, as in sbatch --cpus-per-task=4 --mem=0. If this script did, sbatch would
+# refuse the other ways to ask, such as --mem-per-gpu.
 #SBATCH --job-name=lmpipe
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=4
-#SBATCH --mem=0
 #SBATCH --time=4:00:00
 #SBATCH --signal=TERM@300
 #SBATCH --requeue

@@ -186,7 +186,7 @@ check-reference:
 	    tests/venv.sh reference pytest -p no:cacheprovider -v -rP --show-capture=stdout tests/reference
 
 bench:
-	@pipelines/setup.sh build test prose python
+	@pipelines/setup.sh build test demo prose python
 	@$(MAKE) $(JOBS) programs
 	@pipelines/fetch.sh gpt2 smollm2
 	tests/venv.sh reference python tests/bench/tokenizing.py $(BUILD)/bin "$(FETCHED)/gpt2"
@@ -201,4 +201,5 @@ bench:
 	tests/venv.sh reference python tests/bench/tasks.py $(BUILD)/bin "$(FETCHED)"
 	tests/venv.sh reference python tests/bench/packing.py $(BUILD)/bin
 	tests/venv.sh reference python tests/bench/tokens.py $(BUILD)/bin "$(FETCHED)/gpt2"
+	tests/venv.sh reference python tests/bench/ablations.py $(BUILD)/bin "$(FETCHED)/gpt2"
 	tests/venv.sh reference python tests/bench/fp8_losses.py $(BUILD)/bin "$(FETCHED)/gpt2"

@@ -4,13 +4,6 @@
    Exponentials are in base 2, which the hardware has, so `scale` and the running max include a factor of log2(e). */
 #include "kernels/cuda/attention_hopper.cuh"
 
-#ifndef FC
-#define FC 3
-#endif
-#ifndef QC
-#define QC 2
-#endif
-
 namespace {
 
 using namespace hopper_attention;
@@ -72,7 +65,7 @@ template <typename Reduce> INLINE float reduce_slot(const TileSums &sums, int sl
 }
 
 struct Forward {
-    static constexpr int CONSUMERS = FC, OWN_BOXES = 1;
+    static constexpr int CONSUMERS = 3, OWN_BOXES = 1;
     static constexpr bool OWNS_KEYS = false;
 
     Strip strip;
@@ -133,7 +126,7 @@ struct Forward {
 };
 
 struct QueryGradient {
-    static constexpr int CONSUMERS = QC, OWN_BOXES = 3;
+    static constexpr int CONSUMERS = 2, OWN_BOXES = 3;
     static constexpr bool OWNS_KEYS = false;
 
     Strip strip;

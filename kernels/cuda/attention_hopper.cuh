@@ -186,6 +186,7 @@ template <typename Pass> INLINE void meet_tiles(Pass &pass, int rank, unsigned &
         pass.template weigh</*DIAGONAL=*/false>(shared.stage(stage));
         if (rank > 1) next = shared.pipeline.await_full(load++);
         wgmma_wait<0>();
+        if (Pass::OWNS_KEYS) fence_before_tma(); /* It has read the stage's stats. */
         shared.pipeline.release(before);
         pass.round_weights();
     }
@@ -193,6 +194,7 @@ template <typename Pass> INLINE void meet_tiles(Pass &pass, int rank, unsigned &
     pass.start_sums(shared.stage(stage));
     wgmma_commit();
     wgmma_wait<0>();
+    if (Pass::OWNS_KEYS) fence_before_tma();
     shared.pipeline.release(stage);
 }
 
@@ -215,6 +217,7 @@ template <typename Pass> INLINE void consume(const Args &args, int warp) {
         Pass pass(args, span.own(args, rank), warp % GROUP_WARPS * WARP_ROWS);
         const int own_stage = shared.own_pipeline.await_full(own_load++);
         pass.take(shared.own[consumer]);
+        fence_before_tma();
         shared.own_pipeline.release(own_stage);
 #pragma unroll 1
         for (int member = 0; member < span.members(args); member++) {

@@ -199,10 +199,10 @@ void try_hopper_mlp(Experiment &experiment) {
     mlp_both_ways(experiment, ACTIVATION_RELU_SQUARED);
 }
 
-/* The vocabulary is more than one tile. */
+/* Four tiles of two steps give each consumer two turns, and go round the ring of stages. */
 void try_hopper_head(Experiment &experiment) {
-    head_both_ways(experiment, {.width = 72, .vocab = 300});
-    head_both_ways(experiment, {.width = 72, .vocab = 300, .cap = 3});
+    head_both_ways(experiment, {.width = 72, .vocab = 600});
+    head_both_ways(experiment, {.width = 72, .vocab = 600, .cap = 3});
 }
 
 void try_fast_accumulation(Experiment &experiment) {

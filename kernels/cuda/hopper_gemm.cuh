@@ -1,16 +1,11 @@
-/* A GEMM for Hopper, for the epilogues that cuBLASLt lacks or is slow at.
+/* A GEMM for Hopper, with an epilogue of the caller's own.
 
    Two consumers take turns at the tensor cores, each with a tile of its own, so that one's epilogue is hidden behind
    the other's sums. The two blocks of a cluster work on tiles that lie one above the other. Those have the same part of
    `right`, so each block loads half of it for both.
 
-   An Epilogue has these members, and GemmEpilogue has defaults for all but the last:
-
-       RIGHT_TRANSPOSED            as in Gemm
-       on_sums(sums, corner, box)  changes a box's worth of a warp's sums before they are rounded. Their rows in the
-   tile start at `corner`, and their boxes come in order. load(at)                    gives a pack that `store` needs,
-   early enough to hide the wait for it store(at, pack, loaded)     takes a pack of the result, whose index in an (m, n)
-   array is `at` */
+   An Epilogue has GemmEpilogue's members, and store(at, pack, loaded). That takes a pack of the result, whose index in
+   an (m, n) array is `at`, and what `load` gave for the same place. */
 #pragma once
 
 #include "kernels/cuda/hopper.cuh"
@@ -32,9 +27,14 @@ struct Place {
 };
 
 struct GemmEpilogue {
-    static constexpr bool RIGHT_TRANSPOSED = true;
-    INLINE void on_sums(BoxSums &, Place, int) {}
-    INLINE uint4 load(int64_t) const { return {}; }
+    static constexpr bool RIGHT_TRANSPOSED = true; /* as in Gemm */
+
+    /* Changes a box's worth of a warp's sums before they are rounded. Their rows in the tile start at `corner`, and the
+       boxes come in order. */
+    INLINE void on_sums(BoxSums &sums, Place corner, int box) {}
+
+    /* It is called early enough to hide the wait for the pack. */
+    INLINE uint4 load(int64_t at) const { return {}; }
 };
 
 struct Stage {

@@ -107,6 +107,9 @@ __device__ __forceinline__ void tma_load_bytes(void *to, const void *from, int b
               : "memory");
 }
 
+/* Orders this thread's own use of shared memory before the copies that TMA is given later. */
+__device__ __forceinline__ void fence_before_tma() { ON_HOPPER("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 /* The reverse of load_matrices. */
 __device__ __forceinline__ void store_matrices(void *row, const uint32_t (&from)[4]) {
     ON_HOPPER("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),

@@ -122,12 +122,14 @@ bool is_in_use(const Gpu *gpu, int path) {
 
 } // namespace
 
-/* A path stays off until its turn, so that one which is wrong does not spoil the trial of another. */
+/* A path stays off until its turn, so that one which is wrong does not spoil the trial of another. The card passes for
+   a very small one, so that a persistent block takes several tiles even of these small problems. */
 bool self_test(Gpu *gpu) {
     constexpr size_t BYTES = 12 << 20;
     char *memory = static_cast<char *>(gpu_reserve(gpu, BYTES, &gpu->failure));
     if (!memory) return false;
     const bool has_fp8 = gpu->fp8;
+    const int multiprocessors = std::exchange(gpu->multiprocessors, 2);
     bool is_wanted[FAST_PATHS];
     for (int path = 0; path < FAST_PATHS; path++) is_wanted[path] = std::exchange(gpu->fast[path], false);
     for (int path = 0; path < FAST_PATHS && !gpu->failed; path++) {
@@ -137,6 +139,7 @@ bool self_test(Gpu *gpu) {
     }
     gpu->fp8 = has_fp8;
     if (has_fp8 && !gpu->failed) test_fp8(gpu, memory);
+    gpu->multiprocessors = multiprocessors;
     gpu->workspace = nullptr;
     gpu_release(gpu, memory, BYTES);
     return !gpu->failed;

@@ -95,8 +95,8 @@ static bool open_device(Ranks *ranks, DeviceOptions options, int local_size, Err
    had theirs, and MPI would end the process with a complaint of its own if it had no PMI. */
 static bool check_may_use_cpu(const Launch *launch, DeviceKind asked, const char *reason, Error *err) {
     if (asked == DEVICE_AUTO && launch->node_gpus)
-        return fail(err, "srun gave this machine's ranks %s, but %s", label_counted(launch->node_gpus, "GPU").text,
-                    reason);
+        return fail(err, "srun gave this machine's ranks %s, but %s; --device cpu does without them",
+                    label_counted(launch->node_gpus, "GPU").text, reason);
     if (launch->has_pmi) return true;
     return fail(err,
                 "%s started %d ranks, but on the CPU they can only be joined by MPI; launch with %s (the CPU was "
@@ -218,7 +218,10 @@ bool ranks_start(Ranks *ranks, const RankRequest *request, Error *err) {
     }
     ranks->folder = path_of("%s", request->folder ? request->folder : ".");
     if (launch->world_size == 1) return spawn_and_join(ranks, request, world_size, err);
-    for (int i = 0; i < request->model_count; i++) launch_add_to_tag(&ranks->launch, request->models[i]);
+
+    /* The other launchers give each launch an id of its own, so their machines may spell a model's path differently. */
+    for (int i = 0; launch->kind == LAUNCHED_BY_TORCHRUN && i < request->model_count; i++)
+        launch_add_to_tag(&ranks->launch, request->models[i]);
     return join(ranks, request, err);
 }
 

@@ -111,7 +111,14 @@ bool run_fit_branch_schedule(Run *run, Error *err) {
 
     const bool has_start = sources_set(&run->sources, "decay-from") || sources_set(&run->sources, "decay-last");
     const bool starts_to_decay = parent_was_constant(run) && schedule->shape != DECAY_CONSTANT;
-    if (starts_to_decay && !has_start && schedule->warmup < run->first_step) schedule->decay_from = run->first_step;
+    const bool would_never_decay = schedule->shape != DECAY_CONSTANT && schedule->decay_from >= schedule->steps - 1;
+    if ((starts_to_decay || would_never_decay) && !has_start && schedule->warmup < run->first_step)
+        schedule->decay_from = run->first_step;
+
+    if (sources_set(&run->sources, "epochs") && run->data.digest != run->resumed->data_digest)
+        warning("--epochs counts the parent's %s too, though it read other data; so the branch itself takes %s",
+                label_counted(run->first_step, "step").text,
+                label_counted(schedule->steps - run->first_step, "step").text);
     return true;
 }
 

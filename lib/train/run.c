@@ -202,7 +202,10 @@ static bool open_data(Run *run, Error *err) {
     }
     if (!options->dry_run && (!options->shards.count || !options->ckpt))
         return fail_usage(err, "both --shards DIR and --ckpt DIR are needed");
-    if (!dataset_open(&run->data, options->shards.items, options->shards.count, err)) return false;
+    if (!dataset_open(&run->data, options->shards.items, options->shards.count, err)) {
+        if (!options->branch_from || sources_set(&run->sources, "shards")) return false;
+        return fail_more(err, "; that is the parent's data, so give --shards if it is elsewhere");
+    }
     const Mix mix = dataset_mix(&run->data, SPLIT_TRAIN);
     run->sources.vocab_size = dataset_vocab(&run->data)->size;
     run->sources.row_length = mix.row_length;

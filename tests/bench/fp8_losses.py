@@ -8,17 +8,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tokens import STEPS, make_shards, train
+from tokens import LONG_TOKENS, make_shards, train
 
-PRESET = ["--preset=tiny", "--lr=4e-3"]
+PRESET = "--preset=tiny --batch-tokens=2048 --lr=4e-3"
 
 
 def main() -> None:
     tools = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         shards = make_shards(tools, Path(sys.argv[2]), Path(scratch))
-        bf16, _ = train(tools, shards, "tiny in bf16", STEPS, *PRESET, "--precision=bf16")
-        fp8, _ = train(tools, shards, "tiny in fp8", STEPS, *PRESET, "--precision=fp8")
+        bf16 = train(tools, shards, LONG_TOKENS, f"{PRESET} --precision=bf16").loss
+        fp8 = train(tools, shards, LONG_TOKENS, f"{PRESET} --precision=fp8").loss
     print(f"The last validation loss in fp8 differs from that in bf16 by {fp8 / bf16 - 1:+.2%}")
 
 

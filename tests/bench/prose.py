@@ -20,6 +20,14 @@ def prose() -> str:
     return text.replace("\r", "")
 
 
+def wit() -> str:
+    """About 3 MB that shares nothing with prose(): the fortunes, and The Devil's Dictionary. Backspaces underline."""
+    files = [path for path in sorted(Path("/usr/share/games/fortunes").iterdir()) if path.is_file() and not path.suffix]
+    fortunes = "%\n".join(path.read_text(errors="ignore") for path in files).replace("\n%\n", "\n\n")
+    devil = gzip.decompress(Path("/usr/share/dictd/devil.dict.dz").read_bytes()).decode(errors="ignore")
+    return re.sub(".\b", "", fortunes) + devil
+
+
 def manual_in(language: str) -> str:
     """The man pages in a language: "ru" has about 5 MB, "zh_CN" 6 and "ja" 13."""
     pages = sorted(Path("/usr/share/man", language).glob("man*/*.gz"))

@@ -1,79 +1,85 @@
-"""Tokens and time that fast-tiny needs for the validation loss of GPT-2 with AdamW, in one pass over English.
+"""The tokens and the time that speedrun-tiny needs for the validation loss of other recipes, over three seeds.
 
 Usage: tokens.py BIN_FOLDER GPT2_FOLDER
-Both have tiny's shape, the first 2,048 ids of GPT-2's tokenizer, and a schedule that ends with the run.
+All have tiny's depth, width and context, make one pass over English, and have a schedule that ends with the run.
 """
 
 import json
 import re
+import statistics
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from prose import prose
+from prose import prose, wit
 from training import THREADS, output_of
 
-BATCH_TOKENS, STEPS = 2048, 1000
-RATES = 2e-3, 4e-3, 8e-3
-SHARES = 0.33, 0.4
+SEEDS = 1, 2, 3  # The recipes were tuned with seed 0.
+LONG_TOKENS = 2_048_000
+SHORT_TOKENS = LONG_TOKENS // 5
+TUNED_ADAMW = "--preset=tiny --batch-tokens=2048 --lr=4e-3 --warmup=100 --schedule=linear --decay-last=0.5 --min-lr=0"
+
+
+class Recipe(NamedTuple):
+    tokens: int
+    options: str
+
+
+class Result(NamedTuple):
+    loss: float
+    seconds: float  # of the steps alone
+
+
+def shard(tools: Path, text: str, folder: Path, *options: object) -> Path:
+    """Each paragraph that is not a repeat is a document."""
+    blocks = dict.fromkeys(" ".join(block.split()) for block in re.split(r"\n\s*\n", text))
+    stream = output_of(tools / "tokenize", "-q", "--format=text", "--lines", *options, input="\n".join(blocks).encode())
+    held_out = [] if options else ["--val-tokens=32768"]
+    output_of(tools / "shard", "-q", "--shuffle", *held_out, "-o", folder, input=stream)
+    return folder
 
 
 def make_shards(tools: Path, gpt2: Path, folder: Path) -> Path:
+    """Dictionaries and manuals in the first 2,048 ids of GPT-2's tokenizer. The recipes were tuned on these."""
     merges = folder / "merges.txt"
     merges.write_text("\n".join((gpt2 / "merges.txt").read_text().splitlines()[: 2048 - 256]))
-    blocks = dict.fromkeys(" ".join(block.split()) for block in re.split(r"\n\s*\n", prose()))
-    stream = output_of(
-        tools / "tokenize", "-q", "--format=text", "--lines", "--merges", merges, input="\n".join(blocks).encode()
-    )
-    output_of(tools / "shard", "-q", "--shuffle", "-o", folder / "shards", input=stream)
-    return folder / "shards"
+    return shard(tools, prose(), folder / "shards", "--merges", merges)
 
 
-def train(tools: Path, shards: Path, name: str, steps: int, *options: str) -> tuple[float, float]:
-    """Prints the curve. Returns its end, and the seconds that the steps took."""
-    fixed = [
-        "-q",
-        "--json",
-        "--device=cpu",
-        f"--threads={THREADS}",
-        f"--batch-tokens={BATCH_TOKENS}",
-        "--val-tokens=65536",
-    ]
+def train(tools: Path, shards: Path, tokens: int, options: str) -> Result:
+    fixed = f"-q --json --device=cpu --threads={THREADS} --tokens={tokens} --val-tokens=65536 --val-every=100000"
     with tempfile.TemporaryDirectory() as run:
-        output = output_of(
-            tools / "train",
-            *fixed,
-            "--shards",
-            shards,
-            "--ckpt",
-            run,
-            f"--steps={steps}",
-            f"--val-every={steps // 5}",
-            *options,
-        )
+        output = output_of(tools / "train", *fixed.split(), "--shards", shards, "--ckpt", run, *options.split())
     lines = [json.loads(line) for line in output.splitlines()]
-    assert max(line.get("epoch", 0) for line in lines) < 1
-    curve, seconds = (
-        [line["val_loss"] for line in lines if "val_loss" in line],
-        sum(BATCH_TOKENS / line["tokens_per_s"] for line in lines if "loss" in line),
-    )
-    print(f"{name:20}{steps * BATCH_TOKENS:10,}{seconds:9.1f} ", *(f"{loss:.3f}" for loss in curve), flush=True)
-    return curve[-1], seconds
+    steps = [line for line in lines if "loss" in line]
+    assert steps[-1]["epoch"] <= 1
+    result = Result(loss=lines[-1]["val_loss"], seconds=sum(tokens / len(steps) / s["tokens_per_s"] for s in steps))
+    print(f"{tokens:10,} tokens {result.seconds:6.1f} s   loss {result.loss:.3f}   {options}", flush=True)
+    return result
+
+
+def compare(tools: Path, shards: Path, name: str, theirs: Recipe, our_tokens: int) -> None:
+    """The two take turns."""
+    recipes = theirs, Recipe(our_tokens, "--preset=speedrun-tiny")
+    runs = [
+        [train(tools, shards, tokens, f"{options} --precision=bf16 --seed={seed}") for tokens, options in recipes]
+        for seed in SEEDS
+    ]
+    bar, ours = (Result(*map(statistics.mean, zip(*seeds, strict=True))) for seeds in zip(*runs, strict=True))
+    shares = f"{our_tokens / theirs.tokens:.2f} of the tokens and {ours.seconds / bar.seconds:.2f} of the time"
+    verdict = "at or under" if ours.loss <= bar.loss else "above"
+    print(f"speedrun-tiny, with {shares}: {ours.loss:.3f}, {verdict} {name}'s {bar.loss:.3f}\n")
 
 
 def main() -> None:
     tools = Path(sys.argv[1]).resolve()
-    print(f"{'':20}{'tokens':>10}{'seconds':>9}  validation loss at each fifth")
     with tempfile.TemporaryDirectory() as scratch:
-        shards, plain, fast = make_shards(tools, Path(sys.argv[2]), Path(scratch)), [], []
-        for turn, rate in enumerate(RATES):
-            plain.append(train(tools, shards, f"tiny, --lr {rate}", STEPS, "--preset=tiny", f"--lr={rate}"))
-            if turn < len(SHARES):
-                fast.append(train(tools, shards, "fast-tiny", round(SHARES[turn] * STEPS), "--preset=fast-tiny"))
-    bar, seconds = min(plain)
-    for share, (loss, own) in zip(SHARES, fast, strict=True):
-        verdict = "at or under" if loss <= bar else "above"
-        print(f"{share} of the tokens and {own / seconds:.2f} of the time: {loss:.3f}, {verdict} {bar:.3f}")
+        tuned_on = make_shards(tools, Path(sys.argv[2]), Path(scratch))
+        compare(tools, tuned_on, "AdamW", Recipe(LONG_TOKENS, TUNED_ADAMW), SHORT_TOKENS)
+        unseen = shard(tools, wit(), Path(scratch) / "wit")
+        fast = Recipe(300 * 2048, "--preset=fast-tiny --batch-tokens=2048")
+        compare(tools, unseen, "fast-tiny", fast, round(0.65 * fast.tokens))
 
 
 if __name__ == "__main__":

@@ -147,6 +147,23 @@ rows_at() {
     absent child
 }
 
+@test "a branch that ends before its parent's decay cools down by itself" {
+    make_data
+    train_small --ckpt parent "${RECIPE[@]}" --steps 40 --schedule linear --decay-last 0.2 --stop-after 8
+    train_small --ckpt planned "${RECIPE[@]}" --steps 14 --schedule linear --decay-from 8
+    train -q --branch-from parent --ckpt child --steps 14
+    same "$(digest child)" "$(digest planned)"
+}
+
+@test "a branch says that missing data is its parent's, and that --epochs counts the parent's steps" {
+    make_parent
+    mv data moved
+    refused 1 "that is the parent's data, so give --shards" train --branch-from parent --ckpt child --steps 14
+    make_data other 300
+    run -0 train --branch-from parent/step_7.bin --ckpt child --shards other --epochs 1 --dry-run
+    [[ $output == *"--epochs counts the parent's 8 steps too"* ]]
+}
+
 @test "not even --override lets a branch into its parent's folder, or another run's" {
     make_parent
     train_small --ckpt other --stop-after 2

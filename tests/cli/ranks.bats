@@ -245,13 +245,12 @@ teardown() {
 }
 
 # bats test_tags=no-tools
-@test "the Slurm script asks for processors and memory, and passes the processors on to srun" {
+@test "the Slurm script passes its processors on to srun" {
     mkdir bin
     printf '#!/bin/sh\necho "$@"\n' >bin/srun
     chmod +x bin/srun
     run -0 env "PATH=$PWD/bin:$PATH" SLURM_JOB_ID=7 SLURM_CPUS_PER_TASK=6 "$ROOT/pipelines/slurm.sh" --ckpt out
     [[ $output == *" --cpus-per-task=6 train --ckpt out" ]]
-    same "$(grep -cE '^#SBATCH --(cpus-per-task|mem)=' "$ROOT/pipelines/slurm.sh")" 2
 }
 
 @test "a rank that mpirun binds to one core says how to get the rest, and then takes its share of them" {

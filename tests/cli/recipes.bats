@@ -17,7 +17,7 @@ items() { echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}
     make_data
     items
     train_small --ckpt base
-    same "$(train --preset list | cut -d ' ' -f 1 | LC_ALL=C sort | xargs)" "chat fast fast-tiny finetune gpt2 gpt2-large gpt2-medium gpt2-xl mistral myllm nano picl slm tiny"
+    same "$(train --preset list | cut -d ' ' -f 1 | LC_ALL=C sort | xargs)" "chat fast fast-tiny finetune gpt2 gpt2-large gpt2-medium gpt2-xl mistral myllm nano picl slm speedrun speedrun-tiny tiny"
     for preset in $(train --preset list | cut -d ' ' -f 1); do
         case $preset in picl | finetune | chat) start=(--init base) ;; *) start=() ;; esac
         train_small --ckpt "$preset" --preset "$preset" "${start[@]}" --eval hellaswag=items --val-tokens 64

@@ -69,7 +69,7 @@ paused_and_ended_as_whole() {
     # The limit is brought within the script's five minutes, until Slurm's signal ends the sleep.
     after_step_2 SLURM_PROCID 'trap : TERM; limit() { scontrol update JobId=$SLURM_JOB_ID TimeLimit=$1; }
         limit 5; sleep 120; limit 60'
-    submit "$SCRIPT" "${OPTIONS[@]}" --ckpt out
+    submit --cpus-per-task=4 --mem=0 "$SCRIPT" "${OPTIONS[@]}" --ckpt out
     same "$(job_field JobState) $(job_field Restarts) $(job_field NumCPUs)" "COMPLETED 1 32"
     same "$(job_field TRES | grep -o 'mem=[^,]*')" mem=500G
     paused_and_ended_as_whole
@@ -107,12 +107,9 @@ paused_and_ended_as_whole() {
 }
 
 # bats test_tags=no-tools
-@test "sbatch lets --mem override slurm.sh's, and refuses the options that exclude the script's own" {
-    job=$(on_node sbatch --parsable --hold --mem=3G "$SCRIPT" --help)
-    same "$(job_field MinMemoryNode)" 3G
-    for option in --mem-per-cpu=1G --mem-per-gpu=1G --cpus-per-gpu=2; do
-        run ! on_node sbatch --test-only "$option" "$SCRIPT" --help
-        [[ $output == *"mutually exclusive"* ]]
+@test "sbatch takes each of its ways to ask for processors and memory beside slurm.sh" {
+    for option in --mem=3G --mem-per-cpu=1G --mem-per-gpu=1G --cpus-per-task=2 --cpus-per-gpu=2; do
+        on_node sbatch --test-only "$option" "$SCRIPT" --help
     done
 }
 

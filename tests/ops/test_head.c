@@ -124,6 +124,7 @@ static void head_gives_logits_losses_and_gradients_without_the_padding(void **st
     check_head((HeadCase){.tokens = 300, .width = 392, .vocab = 600, .logit_size = 2, .unweighted_every = 7});
     check_head((HeadCase){.tokens = 8200, .width = 8, .vocab = 20, .logit_size = 2, .unweighted_every = 7});
     check_head((HeadCase){.tokens = 19, .width = 12, .vocab = 50257, .logit_size = 3, .unweighted_every = 4});
+    check_head((HeadCase){.tokens = 2, .width = 8, .vocab = 26000, .logit_size = 3, .unweighted_every = 9});
     check_head((HeadCase){.tokens = 3, .width = 4, .vocab = 151665, .logit_size = 3, .unweighted_every = 9});
 }
 

@@ -45,6 +45,7 @@ void mbarrier_wait(Mbarrier &barrier, int parity, int line = __builtin_LINE());
 void tma_load(void *to, const CUtensorMap &map, int row, int column, Mbarrier &barrier);
 void tma_multicast(void *to, const CUtensorMap &map, int row, int column, Mbarrier &barrier);
 void tma_load_bytes(void *to, const void *from, int bytes, Mbarrier &barrier);
+inline void fence_before_tma() {}
 void store_matrices(void *row, const uint32_t (&from)[4]);
 
 void wgmma_fence();
