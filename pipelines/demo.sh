@@ -29,7 +29,7 @@ else
 fi | shard -o "$work/data"
 
 heading train
-train --shards "$work/data" --ckpt "$work/model" --preset fast-tiny --steps 750 --val-every 150 --log-every 50 "${@:3}"
+train --shards "$work/data" --ckpt "$work/model" --preset speedrun-tiny --steps 375 --val-every 75 --log-every 25 "${@:3}"
 
 heading "validation loss"
 sed -n 's/^{"step":\([0-9]*\),"val_loss":\([0-9]*\.[0-9]\{1,3\}\).*/step \1\t\2/p' "$work/model/metrics.jsonl"

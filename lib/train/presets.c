@@ -12,15 +12,19 @@ static bool read_one(Settings *settings, const char *name, Error *err) {
 }
 
 bool preset_read(Preset *preset, const char *name, Error *err) {
-    TrainOptions own = {0};
-    if (!read_one(&preset->own, name, err)) return false;
-    if (!settings_apply(&preset->own, &own, err)) return false;
-    if (!own.preset) return true;
-    return read_one(&preset->base, own.preset, err);
+    Settings *settings = &preset->own;
+    for (int bases = 0;; bases++) {
+        TrainOptions said = {0};
+        if (!read_one(settings, name, err) || !settings_apply(settings, &said, err)) return false;
+        if (!said.preset) return true;
+        if (bases == MAX_BASES) return fail(err, "the preset %s has too many bases", preset->own.source);
+        settings = &preset->bases[bases];
+        name = said.preset;
+    }
 }
 
 void preset_free(Preset *preset) {
-    settings_free(&preset->base);
+    for (int i = 0; i < MAX_BASES; i++) settings_free(&preset->bases[i]);
     settings_free(&preset->own);
 }
 

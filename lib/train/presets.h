@@ -1,13 +1,15 @@
 /* The files of pipelines/presets, which are compiled in. Each opens with a comment that describes it. It may name one
-   other preset as its base, but that one may not have a base itself. */
+   other preset as its base, and so may that one, up to MAX_BASES in a row. */
 #pragma once
 
 #include "base/settings.h"
 
 #define CHAT_PRESET "chat"
 
+enum { MAX_BASES = 3 };
+
 typedef struct {
-    Settings base; /* It is empty if the preset names no other. */
+    Settings bases[MAX_BASES]; /* The nearest comes first, and those that it lacks are empty. */
     Settings own;
 } Preset;
 

@@ -198,7 +198,9 @@ bool sources_resolve(OptionSources *sources, const char *preset, const ModelConf
                      Error *err) {
     if (!preset_read(&sources->preset, options->preset ? options->preset : preset, err)) return false;
     *options = TRAIN_DEFAULTS;
-    if (!apply(&sources->preset.base, options, err)) return false;
+    for (int i = MAX_BASES - 1; i >= 0; i--) {
+        if (!apply(&sources->preset.bases[i], options, err)) return false;
+    }
     if (!apply(&sources->preset.own, options, err)) return false;
     if (!apply(&sources->inherited, options, err)) return false;
     options->preset = sources->preset.own.source;

@@ -26,6 +26,12 @@ items() { echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}
     done
 }
 
+# To fast's 162,167,808 come six value tables of 50,257 x 768, 36 + 1 gates of 16, and 12 + 2 gains of 768.
+@test "a preset has the values of its base's base" {
+    same "$(plan --preset speedrun | jq -c '[.parameters, .config.context, .config.norm, .config.heads]')" \
+        "[$((162167808 + 6 * 50257 * 768 + 37 * 16 + 14 * 768)),1024,\"rms\",6]"
+}
+
 @test "a mistyped preset or value is given the nearest" {
     refused 2 "did you mean mistral?" plan --preset mistrel
     echo 'activation = swigul' >a.conf
