@@ -194,6 +194,15 @@ static bool fit_batch(const OptionSources *sources, TrainOptions *options, Error
     return fail_more(err, "are %lld and %lld", above - unit, above);
 }
 
+/* A model with fewer layers than its preset has windows takes the last ones, which end with the longest. */
+static void fit_presets_windows(const OptionSources *sources, ModelConfig *model) {
+    CountList *windows = &model->windows;
+    if (sources_set(sources, "window") || model->layers < 1 || windows->count <= model->layers) return;
+    const int64_t dropped = windows->count - model->layers;
+    windows->count = (int)model->layers;
+    for (int i = 0; i < windows->count; i++) windows->items[i] = windows->items[i + dropped];
+}
+
 bool sources_resolve(OptionSources *sources, const char *preset, const ModelConfig *init, TrainOptions *options,
                      Error *err) {
     if (!preset_read(&sources->preset, options->preset ? options->preset : preset, err)) return false;
@@ -212,6 +221,7 @@ bool sources_resolve(OptionSources *sources, const char *preset, const ModelConf
         return fail_usage(err, "--decay-all and --decay-matrices-only contradict each other; set one of them to false");
     const bool has_dial = options->depth > 0 && !sources_follow_parent(sources);
     if (has_dial && !depth_set_shape(sources, options, err)) return false;
+    fit_presets_windows(sources, &options->model);
     if (!fit_shape(sources, init, options, err)) return false;
     if (!fit_seq_len(sources, options, err)) return false;
     if (has_dial && !depth_set_training(sources, options, err)) return false;

@@ -1,7 +1,7 @@
-"""What each option of the later records is worth: alone, and in the whole of speedrun-tiny. It takes about half an hour.
+"""What each option of the later records is worth: alone, and among the others. It takes about half an hour.
 
 Usage: ablations.py BIN_FOLDER GPT2_FOLDER
-The data is that of tokens.py. Every run has the preset's rates, so the options are all that differs.
+The data is that of tokens.py. Every run has speedrun-tiny's rates, so the options are all that differs.
 """
 
 import functools
@@ -16,7 +16,7 @@ from tokens import SEEDS, SHORT_TOKENS, make_shards, train
 DECAY = "--weight-decay=0.1 --decay-matrices-only --cautious-decay --weight-decay-schedule=cosine"
 NONE = "--heads=4 --value-gate=no --residual-scale=no --smear=no --backout=no --polar-express=no --normuon=no"
 
-# The options that turn each one on, and those that turn it off if the preset has it.
+# The options that turn each one on, and those that turn it off if it is one of the whole's eight.
 CHANGES = {
     "value embeddings": ("--value-embeddings", "--value-gate=no"),
     "their gate": ("--value-gate", "--value-gate=no --value-embeddings"),
@@ -43,11 +43,11 @@ def print_table(losses: Callable[[str], list[float]]) -> None:
     """`losses` gives each seed's loss under some options."""
     whole = losses("")
     none = losses(NONE)
-    rows = [("all that it has", "", gain(none, whole))]
+    rows = [("the first eight", "", gain(none, whole))]
     for name, (on, off) in CHANGES.items():
         alone = gain(losses(f"{NONE} --value-embeddings") if name == "their gate" else none, losses(f"{NONE} {on}"))
         rows.append((name, alone, gain(losses(off), whole) if off else gain(whole, losses(on))))
-    print(f"The loss is {statistics.mean(none):.3f} with none, and {statistics.mean(whole):.3f} with the preset's.")
+    print(f"The loss is {statistics.mean(none):.3f} with none, and {statistics.mean(whole):.3f} with the first eight.")
     for row in [("Fall in loss (deviation)", "alone", "in the whole"), *rows]:
         print("{:26}{:>16}{:>16}".format(*row))
 
@@ -59,7 +59,7 @@ def main() -> None:
 
         @functools.cache
         def losses(options: str) -> list[float]:
-            preset = f"--preset=speedrun-tiny --precision=bf16 {options}"
+            preset = f"--preset=speedrun-tiny --residual-scale --backout --window=0 --precision=bf16 {options}"
             return [train(tools, shards, SHORT_TOKENS, f"{preset} --seed={seed}").loss for seed in SEEDS]
 
         print_table(losses)

@@ -18,7 +18,10 @@ from training import THREADS, output_of
 SEEDS = 1, 2, 3  # The recipes were tuned with seed 0.
 LONG_TOKENS = 2_048_000
 SHORT_TOKENS = LONG_TOKENS // 5
-TUNED_ADAMW = "--preset=tiny --batch-tokens=2048 --lr=4e-3 --warmup=100 --schedule=linear --decay-last=0.5 --min-lr=0"
+TUNED_ADAMW = (
+    "--preset=tiny --batch-tokens=1024 --lr=2e-3 --lr-scale-embedding=3 --beta1=0.8 --beta2=0.99 "
+    "--warmup=200 --schedule=linear --decay-last=0.5 --min-lr=1e-4"
+)
 
 
 class Recipe(NamedTuple):

@@ -32,6 +32,11 @@ items() { echo '{"ctx": "the cat", "endings": ["sat on", "dog the"], "label": 0}
         "[$((162167808 + 6 * 50257 * 768 + 37 * 16 + 14 * 768)),1024,\"rms\",6]"
 }
 
+@test "a model with few layers takes its preset's last windows, but a user's are never cut" {
+    same "$(plan --preset speedrun --layers 2 | jq -c .config.window)" "$(plan --preset fast --window 256,0 | jq -c .config.window)"
+    refused 2 "4 windows for 2 layers" plan --preset speedrun --layers 2 --window 256,256,256,0
+}
+
 @test "a mistyped preset or value is given the nearest" {
     refused 2 "did you mean mistral?" plan --preset mistrel
     echo 'activation = swigul' >a.conf
