@@ -234,7 +234,7 @@ typedef struct {
 
 enum { GATE_INPUTS = 16 };
 #define GATE_EPSILON 1e-5F
-static inline int64_t gate_inputs(int64_t width) { return width < GATE_INPUTS ? width : GATE_INPUTS; }
+static inline int64_t gate_inputs(int64_t width) { return width < GATE_INPUTS ? width : (int64_t)GATE_INPUTS; }
 
 /* All that comes between the qkv projection and attention, in place. Each step is left out if its first array is NULL.
 
