@@ -41,6 +41,15 @@ bool optimizer_uses_muon(const TrainOptions *options, const Param *param);
 /* Where a slice that this rank owns lies in one of the arrays, on the device, if that array has it. */
 float *optimizer_values(const Optimizer *optimizer, int array, const Slice *slice);
 
+/* The values of one tensor that one rank keeps in one of the arrays. They are a range, which is often empty. No two
+   ranks keep the same value, except at stage 0, where every rank keeps all. A value that no rank keeps is zero. */
+typedef struct {
+    int64_t first, count; /* Within the tensor. */
+    float *values;        /* On the device. It is NULL for another rank's part, and before the memory is laid out. */
+} TensorPart;
+
+TensorPart optimizer_part(const Optimizer *optimizer, int array, const Param *param, int rank);
+
 /* Loads one array from a source. Loading the weights also sets the model's, and checks that all ranks have the same. */
 bool optimizer_fill(Optimizer *optimizer, int array, TensorSource *source, void *context, Error *err);
 

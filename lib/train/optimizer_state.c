@@ -99,6 +99,20 @@ float *optimizer_values(const Optimizer *optimizer, int array, const Slice *slic
     return optimizer->arrays[array] + slice->piece->owned_offset + slice->piece_offset;
 }
 
+TensorPart optimizer_part(const Optimizer *optimizer, int array, const Param *param, int rank) {
+    const Zero *zero = &optimizer->zero;
+    for (int64_t i = 0; i < zero->partition.slice_count; i++) {
+        const Slice *slice = &zero->partition.slices[i];
+        if (slice->param != param || !has_slice(optimizer, array, slice)) continue;
+        if (zero->stage > 0 && slice->piece->owner != rank) continue;
+        const bool has_values = rank == zero->ranks->rank && optimizer->grad_squares;
+        return (TensorPart){.first = slice->tensor_offset,
+                            .count = held_count(optimizer, array, slice),
+                            .values = has_values ? optimizer_values(optimizer, array, slice) : NULL};
+    }
+    return (TensorPart){.count = 0};
+}
+
 typedef struct {
     Optimizer *optimizer;
     int array;
