@@ -116,12 +116,23 @@ bool ranks_have_same(Ranks *ranks, uint64_t checksum, const char *what, Error *e
 
 /* A poll is one all-reduce of these. A rank that has finished its share goes on answering polls until no rank is
    working, so every rank takes part in every poll, whenever the others choose to hold one. */
-enum { STILL_WORKING, WANTS_TO_STOP, POLL_SIZE };
+enum { BETWEEN_PASSES, WANTS_A_PASS, WANTS_TO_STOP, POLL_SIZE };
+
+/* A pass waits for the ranks that are about to want one, or else they would take turns. */
+static bool pass_follows(const double *poll) { return poll[WANTS_A_PASS] > 0 && poll[BETWEEN_PASSES] == 0; }
+
+void ranks_announce_forward(Ranks *ranks) {
+    while (ranks->join_forward) {
+        double poll[POLL_SIZE] = {[WANTS_A_PASS] = 1};
+        Error ignored;
+        if (!ranks_all_reduce(ranks, poll, POLL_SIZE, &ignored) || pass_follows(poll)) return;
+    }
+}
 
 static bool is_interrupted(const Ranks *ranks) { return ranks->interrupted && ranks->interrupted(); }
 
 bool ranks_keep_working(Ranks *ranks, Error *err) {
-    double poll[POLL_SIZE] = {[STILL_WORKING] = 1, [WANTS_TO_STOP] = is_interrupted(ranks)};
+    double poll[POLL_SIZE] = {[BETWEEN_PASSES] = 1, [WANTS_TO_STOP] = is_interrupted(ranks)};
     if (ranks->interrupted && clock_seconds() - ranks->polled_at >= SECONDS_BETWEEN_POLLS) {
         if (!ranks_all_reduce(ranks, poll, POLL_SIZE, err)) return false;
         ranks->polled_at = clock_seconds();
@@ -134,11 +145,13 @@ bool ranks_keep_working(Ranks *ranks, Error *err) {
 bool ranks_end_work(Ranks *ranks, bool ok, Error *err) {
     const bool called_off = ranks->called_off;
     ranks->called_off = false;
-    bool others_work = ranks->interrupted != NULL; /* Without that hook there are no polls to answer. */
+    bool others_work =
+        ranks->interrupted || ranks->join_forward; /* Without those hooks there are no polls to answer. */
     while (others_work) {
-        double poll[POLL_SIZE] = {[STILL_WORKING] = 0, [WANTS_TO_STOP] = !ok || is_interrupted(ranks)};
+        double poll[POLL_SIZE] = {[WANTS_TO_STOP] = !ok || is_interrupted(ranks)};
         if (!ranks_all_reduce(ranks, poll, POLL_SIZE, err)) return false;
-        others_work = poll[STILL_WORKING] != 0;
+        if (ranks->join_forward && pass_follows(poll)) ranks->join_forward(ranks->join_context);
+        others_work = poll[BETWEEN_PASSES] + poll[WANTS_A_PASS] > 0;
     }
     /* A rank that failed by itself says more than those that it called off, so its error comes first. */
     if (!ranks_agree(ranks, ok || called_off, err)) return false;

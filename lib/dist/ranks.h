@@ -57,6 +57,11 @@ typedef struct {
     bool (*interrupted)(void);
     bool called_off;  /* ranks_keep_working has said no */
     double polled_at; /* when the ranks last asked each other whether to keep working */
+
+    /* This is set while a forward pass needs the other ranks' shards of the weights, though they may have no rows for
+       it. It takes part in the collectives of one such pass. */
+    void (*join_forward)(void *join_context);
+    void *join_context;
 } Ranks;
 
 /* Finds or starts the other ranks, opens this one's device, and joins them. Call it before any thread is started, and
@@ -94,6 +99,10 @@ bool ranks_have_same(Ranks *ranks, uint64_t checksum, const char *what, Error *e
    ranks_end_work exactly once, before any other collective. It fails on all of them if the work is not whole. */
 bool ranks_keep_working(Ranks *ranks, Error *err);
 bool ranks_end_work(Ranks *ranks, bool ok, Error *err);
+
+/* Under `join_forward`, it comes before each forward pass of such work. It returns once every other rank has a pass to
+   make too, or has ended its share and will join in. A failure shows in the next wait. */
+void ranks_announce_forward(Ranks *ranks);
 
 /* This rank's part of `count` things is first .. end. */
 typedef struct {

@@ -1,95 +1,205 @@
 #include "dist/zero.h"
 
+#include "base/arith.h"
 #include "base/memory.h"
 
-#include <math.h>
 #include <stdlib.h>
 
-static int64_t head_bucket(const Zero *zero) { return zero->model->config.layers; }
-static bool is_block(const Zero *zero, int64_t bucket) {
-    return bucket > EMBEDDING_BUCKET && bucket < head_bucket(zero);
+enum { NO_BUCKET = EMBEDDING_BUCKET - 1, BLOCK_BUFFERS = 2 };
+
+static int64_t head_bucket(const Zero *zero) { return zero->partition.layers; }
+static int shard_of(const Zero *zero, int rank) { return zero->stage == 0 ? 0 : rank; }
+static int own_shard(const Zero *zero) { return shard_of(zero, zero->ranks->rank); }
+static int64_t shard_count(const Zero *zero, int64_t bucket) { return partition_shard_count(&zero->partition, bucket); }
+
+static int64_t bucket_count(const Zero *zero, int64_t bucket) {
+    return partition_bucket_count(&zero->partition, bucket);
 }
 
-/* These four place stage 2's gradients, as zero.h draws them. */
-static int64_t floats_in_blocks(const Zero *zero) { return zero->model->config.layers * zero->block_floats; }
-static int64_t floats_outside_blocks(const Zero *zero) { return zero->model->params.floats - floats_in_blocks(zero); }
+/* The two layouts that zero.h draws. Offsets count values. */
 
-static int64_t scratch_offset(const Zero *zero, int64_t block) {
-    return floats_outside_blocks(zero) + block % 2 * zero->block_floats;
+typedef enum { EVERY_BUCKET, BUFFERED_BLOCKS } Layout;
+
+static Layout weights_layout(const Zero *zero) { return zero->stage >= 3 ? BUFFERED_BLOCKS : EVERY_BUCKET; }
+static Layout gradients_layout(const Zero *zero) { return zero->stage >= 2 ? BUFFERED_BLOCKS : EVERY_BUCKET; }
+
+static bool is_buffered(const Zero *zero, Layout layout, int64_t bucket) {
+    return layout == BUFFERED_BLOCKS && partition_is_block(&zero->partition, bucket);
 }
 
-static int64_t own_blocks_offset(const Zero *zero) { return floats_outside_blocks(zero) + 2 * zero->block_floats; }
-
-static bool passes_through_scratch(const Zero *zero, int64_t bucket) {
-    return zero->stage == 2 && is_block(zero, bucket);
+static int64_t count_outside_blocks(const Zero *zero) {
+    return bucket_count(zero, EMBEDDING_BUCKET) + bucket_count(zero, head_bucket(zero));
 }
 
-bool zero_owns(const Zero *zero, const Piece *piece) { return zero->stage == 0 || piece->owner == zero->ranks->rank; }
-
-static int64_t gradient_offset(const Zero *zero, const Piece *piece) {
-    if (zero->stage < 2 || piece->bucket == EMBEDDING_BUCKET) return piece->offset;
-    if (piece->bucket == head_bucket(zero)) return piece->offset - floats_in_blocks(zero);
-    if (zero_owns(zero, piece)) return own_blocks_offset(zero) + piece->owned_offset;
-    const int64_t within_block = (piece->offset - zero->blocks_begin) % zero->block_floats;
-    return scratch_offset(zero, piece->bucket) + within_block;
+static int64_t bucket_offset(const Zero *zero, Layout layout, int64_t bucket) {
+    const int64_t embeddings = bucket_count(zero, EMBEDDING_BUCKET);
+    const int64_t block = bucket_count(zero, 0);
+    if (bucket == EMBEDDING_BUCKET) return 0;
+    if (layout == EVERY_BUCKET) return embeddings + bucket * block;
+    if (bucket == head_bucket(zero)) return embeddings;
+    return count_outside_blocks(zero) + bucket % BLOCK_BUFFERS * block;
 }
 
-float *zero_gradients(const Zero *zero, const Piece *piece) {
-    return zero->model->gradients + gradient_offset(zero, piece);
+static int64_t own_blocks_offset(const Zero *zero) {
+    return count_outside_blocks(zero) + BLOCK_BUFFERS * bucket_count(zero, 0);
 }
 
-void *zero_weights(const Zero *zero, const Piece *piece) {
-    return (char *)zero->model->weights + (size_t)piece->offset * zero->model->device->dtype_size;
+static int64_t shard_offset(const Zero *zero, Layout layout, int64_t bucket) {
+    if (is_buffered(zero, layout, bucket)) return own_blocks_offset(zero) + bucket * shard_count(zero, bucket);
+    return bucket_offset(zero, layout, bucket) + own_shard(zero) * shard_count(zero, bucket);
 }
 
-/* Every rank gets the sum of all ranks' gradients. */
-static Collective all_reduce_gradients(const Zero *zero, const Piece *piece) {
-    return (Collective){.kind = REDUCE_FLOATS,
-                        .root = EVERY_RANK,
-                        .data = zero_gradients(zero, piece),
-                        .bytes = piece->count * (int64_t)sizeof(float)};
+static int64_t layout_count(const Zero *zero, Layout layout) {
+    if (layout == BUFFERED_BLOCKS) return own_blocks_offset(zero) + zero->partition.layers * shard_count(zero, 0);
+    return count_outside_blocks(zero) + zero->partition.layers * bucket_count(zero, 0);
 }
 
-/* Only the owner gets the sum. Pieces differ in size, so a reduce-scatter is one reduce for each piece. */
-static Collective reduce_scatter_gradients(const Zero *zero, const Piece *piece) {
-    return (Collective){.kind = REDUCE_FLOATS,
-                        .root = piece->owner,
-                        .data = zero_gradients(zero, piece),
-                        .bytes = piece->count * (int64_t)sizeof(float)};
+static void *weights_at(const Zero *zero, int64_t offset) {
+    return (char *)zero->model->weights + (size_t)offset * zero->model->device->dtype_size;
 }
 
-/* In the same way, an all-gather is one broadcast for each piece. */
-static Collective all_gather_weights(const Zero *zero, const Piece *piece) {
-    return (Collective){.kind = BROADCAST_BYTES,
-                        .root = piece->owner,
-                        .data = zero_weights(zero, piece),
-                        .bytes = piece->count * (int64_t)zero->model->device->dtype_size};
+Slice zero_slice(const Zero *zero, const Param *param, int rank) {
+    return partition_slice(&zero->partition, param, shard_of(zero, rank));
 }
 
-/* Starts a collective on each piece of a bucket, as one group, and does not wait for them. */
-static void start_on_bucket(Zero *zero, int64_t bucket, Collective (*collective)(const Zero *, const Piece *)) {
-    int64_t count = 0;
-    for (int64_t i = 0; i < zero->partition.piece_count; i++) {
-        const Piece *piece = &zero->partition.pieces[i];
-        if (piece->bucket == bucket) zero->collectives[count++] = collective(zero, piece);
+static int64_t slice_offset(const Zero *zero, Layout layout, const Param *param) {
+    const Slice slice = zero_slice(zero, param, zero->ranks->rank);
+    return shard_offset(zero, layout, partition_bucket_of(&zero->partition, param)) + slice.shard_offset;
+}
+
+void *zero_weights(const Zero *zero, const Param *param) {
+    return weights_at(zero, slice_offset(zero, weights_layout(zero), param));
+}
+
+float *zero_gradients(const Zero *zero, const Param *param) {
+    return zero->model->gradients + slice_offset(zero, gradients_layout(zero), param);
+}
+
+float *zero_gradient_shard(const Zero *zero, int64_t bucket) {
+    return zero->model->gradients + shard_offset(zero, gradients_layout(zero), bucket);
+}
+
+static float *gradient_bucket(const Zero *zero, int64_t bucket) {
+    return zero->model->gradients + bucket_offset(zero, gradients_layout(zero), bucket);
+}
+
+/* The weights' way to the ranks. */
+
+void zero_note_new_weights(Zero *zero) {
+    zero->is_stale = zero->stage > 0;
+    for (int i = 0; i < BLOCK_BUFFERS; i++) zero->buffered[i] = NO_BUCKET;
+}
+
+static void start_all_gather(const Zero *zero, int64_t bucket) {
+    const Layout layout = weights_layout(zero);
+    const Collective all_gather = {.kind = ALL_GATHER_BYTES,
+                                   .data = weights_at(zero, bucket_offset(zero, layout, bucket)),
+                                   .from = weights_at(zero, shard_offset(zero, layout, bucket)),
+                                   .bytes = shard_count(zero, bucket) * (int64_t)zero->model->device->dtype_size};
+    ranks_start_collectives(zero->ranks, &all_gather, 1);
+}
+
+/* The two blocks with which one pass ends are those with which the next begins, so they are not gathered again. */
+static void prefetch_weights(void *context, int64_t bucket) {
+    Zero *zero = context;
+    if (is_buffered(zero, weights_layout(zero), bucket)) {
+        int64_t *buffered = &zero->buffered[bucket % BLOCK_BUFFERS];
+        if (*buffered != bucket) start_all_gather(zero, bucket);
+        *buffered = bucket;
+    } else if (zero->is_stale) {
+        start_all_gather(zero, bucket);
+        if (bucket == head_bucket(zero)) zero->is_stale = false;
     }
-    ranks_start_collectives(zero->ranks, zero->collectives, count);
 }
 
-static void clear_scratch(const Zero *zero, int64_t block) {
-    Device *device = zero->model->device;
-    if (!passes_through_scratch(zero, block)) return;
-    device->ops->zero(device, zero->model->gradients + scratch_offset(zero, block),
-                      (size_t)zero->block_floats * sizeof(float));
-}
-
-/* A block takes over the scratch of the last but one, whose reduction has had a block's backward pass to run beside. */
-static void on_bucket_begin(void *context, int64_t block) {
+static void await_weights(void *context) {
     const Zero *zero = context;
     Device *device = zero->model->device;
-    if (!passes_through_scratch(zero, block + 2)) return;
+    if (zero->stage > 0) device->ops->await_collectives(device);
+}
+
+static void on_forward_begin(void *context) {
+    const Zero *zero = context;
+    ranks_announce_forward(zero->ranks);
+}
+
+void zero_join_forward(Zero *zero) {
+    for (int64_t bucket = EMBEDDING_BUCKET; bucket <= head_bucket(zero); bucket++) {
+        prefetch_weights(zero, bucket);
+        await_weights(zero);
+    }
+}
+
+static void join_forward(void *context) { zero_join_forward(context); }
+
+bool zero_begin_uneven_passes(Zero *zero, Error *err) {
+    if (weights_layout(zero) == BUFFERED_BLOCKS) {
+        zero->ranks->join_forward = join_forward;
+        zero->ranks->join_context = zero;
+        return true;
+    }
+    if (!zero->is_stale) return true;
+    zero_join_forward(zero);
+    return ranks_wait(zero->ranks, err);
+}
+
+void zero_end_uneven_passes(Zero *zero) { zero->ranks->join_forward = NULL; }
+
+/* The gradients' way to their shards. */
+
+static size_t sent_gradient_size(const Zero *zero) {
+    return zero->bf16_gradients ? zero->model->device->dtype_size : sizeof(float);
+}
+
+/* Where a bucket's gradients lie while they are reduced. */
+static char *sent_gradients(const Zero *zero, int64_t bucket) {
+    return zero->bf16_gradients ? zero->rounded_gradients : (char *)gradient_bucket(zero, bucket);
+}
+
+static CollectiveKind reduction_kind(const Zero *zero) {
+    if (zero->stage == 0) return zero->bf16_gradients ? REDUCE_BF16 : REDUCE_FLOATS;
+    return zero->bf16_gradients ? REDUCE_SCATTER_BF16 : REDUCE_SCATTER_FLOATS;
+}
+
+/* Moves the sums of the latest reduction to the own shard, unless they were made there, and frees its buffers. */
+static void finish_reduction(Zero *zero) {
+    const int64_t bucket = zero->reducing;
+    if (bucket == NO_BUCKET) return;
+    Device *device = zero->model->device;
+    const bool was_buffered = is_buffered(zero, gradients_layout(zero), bucket);
+    const int64_t count = shard_count(zero, bucket);
+    const size_t skipped_bytes = (size_t)(own_shard(zero) * count) * sent_gradient_size(zero);
+    const Accumulate sums = {.to = zero_gradient_shard(zero, bucket),
+                             .from = sent_gradients(zero, bucket) + skipped_bytes,
+                             .count = count,
+                             .from_dtype = zero->bf16_gradients,
+                             .overwrites = !was_buffered};
+
     device->ops->await_collectives(device);
-    clear_scratch(zero, block + 2);
+    device->ops->accumulate(device, &sums);
+    if (was_buffered)
+        device->ops->zero(device, gradient_bucket(zero, bucket), (size_t)bucket_count(zero, bucket) * sizeof(float));
+    zero->reducing = NO_BUCKET;
+}
+
+static void start_reduction(Zero *zero, int64_t bucket) {
+    Device *device = zero->model->device;
+    const Collective reduction = {.kind = reduction_kind(zero),
+                                  .root = EVERY_RANK,
+                                  .data = sent_gradients(zero, bucket),
+                                  .bytes = shard_count(zero, bucket) * (int64_t)sent_gradient_size(zero)};
+    finish_reduction(zero);
+    if (zero->bf16_gradients)
+        device->ops->to_dtype(device, reduction.data, gradient_bucket(zero, bucket), bucket_count(zero, bucket));
+    ranks_start_collectives(zero->ranks, &reduction, 1);
+    if (zero->bf16_gradients || is_buffered(zero, gradients_layout(zero), bucket)) zero->reducing = bucket;
+}
+
+/* A block takes over the buffer of the last but one, whose reduction has had a block's backward pass to run beside. */
+static void on_bucket_begin(void *context, int64_t block) {
+    Zero *zero = context;
+    finish_reduction(zero);
+    if (weights_layout(zero) == BUFFERED_BLOCKS) await_weights(zero);
 }
 
 /* The backward pass calls this when it has finished a bucket. This is where gradients are summed over the ranks. */
@@ -98,96 +208,104 @@ static void on_bucket_ready(void *context, int64_t bucket) {
     Device *device = zero->model->device;
     ranks_show_life(zero->ranks);
 
-    /* Gradients in scratch cannot wait for the last micro-batch, because the next block but one needs the room. */
-    if (zero->last_micro_batch || passes_through_scratch(zero, bucket)) {
-        if (zero->stage == 0) {
-            start_on_bucket(zero, bucket, all_reduce_gradients);
-        } else {
-            start_on_bucket(zero, bucket, reduce_scatter_gradients);
-        }
-    }
+    /* Gradients in a buffer cannot wait for the last micro-batch, because the next block but one needs the room. */
+    if (zero->last_micro_batch || is_buffered(zero, gradients_layout(zero), bucket)) start_reduction(zero, bucket);
+    if (is_buffered(zero, weights_layout(zero), bucket) && bucket >= BLOCK_BUFFERS)
+        prefetch_weights(zero, bucket - BLOCK_BUFFERS);
 
     /* The backward pass ends with the embeddings, and what follows it needs every sum. */
     if (bucket != EMBEDDING_BUCKET) return;
+    finish_reduction(zero);
     device->ops->await_collectives(device);
-    clear_scratch(zero, 0);
-    clear_scratch(zero, 1);
 }
 
-/* Tells the backward pass where to add each tensor's gradient, and whom to call after each bucket. */
-static void plan_gradients(Zero *zero) {
-    const ParamTable *params = &zero->model->params;
-    const Partition *partition = &zero->partition;
-    for (int64_t i = 0; i < partition->slice_count; i++) {
-        const Slice *slice = &partition->slices[i];
-        if (slice->tensor_offset != 0) continue;
-        zero->gradient_offsets[slice->param - params->items] =
-            gradient_offset(zero, slice->piece) + slice->piece_offset;
-    }
-    const int64_t floats = zero->stage < 2 ? params->floats : own_blocks_offset(zero) + partition->most_owned_in_blocks;
-    zero->plan = (GradientPlan){.floats = floats,
-                                .offsets = zero->gradient_offsets,
-                                .on_bucket_ready = on_bucket_ready,
-                                .on_bucket_begin = on_bucket_begin,
-                                .context = zero};
-    zero->model->use.plan = &zero->plan;
-}
-
-bool zero_new(Zero *zero, Model *model, Ranks *ranks, int stage, Error *err) {
-    const ParamTable *params = &model->params;
-    const int64_t layers = model->config.layers;
-    const int64_t blocks_begin = params_find(params, ATTENTION_NORM_WEIGHT, 0)->offset;
-    const int64_t blocks_end = params_find(params, FINAL_NORM_WEIGHT, NO_LAYER)->offset;
-    *zero = (Zero){.ranks = ranks,
-                   .model = model,
-                   .stage = ranks->world_size > 1 ? stage : 0,
-                   .blocks_begin = blocks_begin,
-                   .block_floats = (blocks_end - blocks_begin) / layers};
-
-    /* Stage 0 divides nothing among the ranks, so each of its buckets is a single piece. */
-    const int owners = zero->stage == 0 ? 1 : ranks->world_size;
-    if (!partition_new(&zero->partition, params, layers, owners, err)) return false;
-    zero->gradient_offsets = memory_new((size_t)params->count, sizeof *zero->gradient_offsets, err);
-    zero->collectives = memory_new((size_t)zero->partition.piece_count, sizeof *zero->collectives, err);
-    if (!zero->gradient_offsets || !zero->collectives) return false;
-    plan_gradients(zero);
-    return true;
-}
-
-void zero_join_without_rows(Zero *zero) {
+void zero_join_backward(Zero *zero) {
     for (int64_t bucket = head_bucket(zero); bucket >= EMBEDDING_BUCKET; bucket--) {
-        if (is_block(zero, bucket - 1)) on_bucket_begin(zero, bucket - 1);
+        if (partition_is_block(&zero->partition, bucket - 1)) on_bucket_begin(zero, bucket - 1);
         on_bucket_ready(zero, bucket);
     }
 }
 
 void zero_clear_gradients(Zero *zero) {
     Device *device = zero->model->device;
-    device->ops->zero(device, zero->model->gradients, (size_t)zero->plan.floats * sizeof(float));
+    device->ops->zero(device, zero->model->gradients, (size_t)zero->plan.gradient_count * sizeof(float));
 }
 
-void zero_all_gather_weights(Zero *zero) {
-    if (zero->stage == 0) return;
-    for (int64_t bucket = EMBEDDING_BUCKET; bucket <= head_bucket(zero); bucket++)
-        start_on_bucket(zero, bucket, all_gather_weights);
-    zero_clear_gradients(zero); /* The update cleared only those of this rank's own pieces. */
+/* Planning. */
 
-    Device *device = zero->model->device;
-    device->ops->await_collectives(device);
+/* Tells the passes where each tensor and its gradient lie, and whom to call between buckets. */
+static void plan_buckets(Zero *zero) {
+    const ParamTable *params = &zero->model->params;
+    for (int64_t i = 0; i < params->count; i++) {
+        const int64_t bucket = partition_bucket_of(&zero->partition, &params->items[i]);
+        const int64_t within_bucket = partition_offset_in_bucket(&zero->partition, &params->items[i]);
+        zero->weight_offsets[i] = bucket_offset(zero, weights_layout(zero), bucket) + within_bucket;
+        zero->gradient_offsets[i] = bucket_offset(zero, gradients_layout(zero), bucket) + within_bucket;
+    }
+    zero->plan = (BucketPlan){.weight_count = layout_count(zero, weights_layout(zero)),
+                              .gradient_count = layout_count(zero, gradients_layout(zero)),
+                              .weight_offsets = zero->weight_offsets,
+                              .gradient_offsets = zero->gradient_offsets,
+                              .on_forward_begin = on_forward_begin,
+                              .prefetch_weights = prefetch_weights,
+                              .await_weights = await_weights,
+                              .on_bucket_begin = on_bucket_begin,
+                              .on_bucket_ready = on_bucket_ready,
+                              .context = zero};
+    zero->model->use.plan = &zero->plan;
 }
 
-/* A ring all-reduce is a reduce-scatter and then an all-gather, and in each a rank sends all but its own share. */
+bool zero_new(Zero *zero, Model *model, Ranks *ranks, ZeroOptions options, Error *err) {
+    const size_t tensors = (size_t)model->params.count;
+    const bool has_peers = ranks->world_size > 1;
+    const int stage = has_peers ? options.stage : 0;
+    *zero = (Zero){.ranks = ranks,
+                   .model = model,
+                   .stage = stage,
+                   .bf16_gradients = has_peers && options.bf16_gradients,
+                   .partition = partition_of(&model->params, model->config.layers, stage > 0 ? ranks->world_size : 1),
+                   .weight_offsets = memory_new(tensors, sizeof(int64_t), err),
+                   .gradient_offsets = memory_new(tensors, sizeof(int64_t), err),
+                   .reducing = NO_BUCKET};
+    if (!zero->weight_offsets || !zero->gradient_offsets) return false;
+    zero_note_new_weights(zero);
+    plan_buckets(zero);
+    return true;
+}
+
+static int64_t count_in_own_shards(const Zero *zero) {
+    return layout_count(zero, EVERY_BUCKET) / zero->partition.world_size;
+}
+
+void zero_lay_out(Zero *zero, Arena *arena) {
+    const size_t dtype_size = arena->device->dtype_size;
+    const int64_t beside_shards = layout_count(zero, BUFFERED_BLOCKS) - count_in_own_shards(zero);
+    if (weights_layout(zero) == BUFFERED_BLOCKS)
+        arena_count_as_buffers(arena, FOR_WEIGHTS, beside_shards * (int64_t)dtype_size);
+    if (gradients_layout(zero) == BUFFERED_BLOCKS)
+        arena_count_as_buffers(arena, FOR_GRADIENTS, beside_shards * (int64_t)sizeof(float));
+
+    if (!zero->bf16_gradients) return;
+    const int64_t larger_end = max64(bucket_count(zero, EMBEDDING_BUCKET), bucket_count(zero, head_bucket(zero)));
+    zero->rounded_gradients = arena_take(arena, FOR_BUFFERS, max64(larger_end, bucket_count(zero, 0)), dtype_size);
+}
+
+/* In a reduce-scatter or an all-gather a rank sends all but its own share, and a ring all-reduce is one of each. */
 int64_t zero_bytes_sent(const Zero *zero, int64_t micro_batches) {
-    const int64_t floats = zero->model->params.floats;
-    int64_t reduced_floats = floats;
-    if (zero->stage == 2) reduced_floats += (micro_batches - 1) * floats_in_blocks(zero);
-    const size_t gathered_size = zero->stage == 0 ? sizeof(float) : zero->model->device->dtype_size;
-    const double bytes = (double)reduced_floats * sizeof(float) + (double)floats * (double)gathered_size;
-    return llround((1 - 1.0 / zero->ranks->world_size) * bytes);
+    const int64_t layers = zero->partition.layers;
+    const int64_t block = bucket_count(zero, 0);
+    int64_t reduced = layout_count(zero, EVERY_BUCKET);
+    int64_t gathered = layout_count(zero, EVERY_BUCKET);
+    if (gradients_layout(zero) == BUFFERED_BLOCKS) reduced += (micro_batches - 1) * layers * block;
+    if (weights_layout(zero) == BUFFERED_BLOCKS)
+        gathered += (2 * micro_batches - 1) * max64(0, layers - BLOCK_BUFFERS) * block;
+
+    const size_t gathered_size = zero->stage == 0 ? sent_gradient_size(zero) : zero->model->device->dtype_size;
+    const int64_t bytes = reduced * (int64_t)sent_gradient_size(zero) + gathered * (int64_t)gathered_size;
+    return bytes - bytes / zero->ranks->world_size;
 }
 
 void zero_free(Zero *zero) {
-    partition_free(&zero->partition);
+    free(zero->weight_offsets);
     free(zero->gradient_offsets);
-    free(zero->collectives);
 }

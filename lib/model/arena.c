@@ -17,6 +17,11 @@ void arena_count_host(Arena *arena, Purpose purpose, int64_t bytes) {
     if (arena->device->uses_host_memory) arena->by_purpose[purpose] += bytes;
 }
 
+void arena_count_as_buffers(Arena *arena, Purpose purpose, int64_t bytes) {
+    arena->by_purpose[purpose] -= bytes;
+    arena->by_purpose[FOR_BUFFERS] += bytes;
+}
+
 int64_t arena_bytes(const Arena *arena) {
     int64_t bytes = 0;
     for (Purpose purpose = 0; purpose < PURPOSE_COUNT; purpose++) bytes += arena->by_purpose[purpose];
@@ -30,7 +35,7 @@ Arena arena_plan(Device *device, ArenaLayout *layout, void *context) {
 }
 
 void arena_describe(const Arena *arena, char *text, size_t size) {
-    static const char *const names[PURPOSE_COUNT] = {"weights",     "gradients", "optimizer",
+    static const char *const names[PURPOSE_COUNT] = {"weights",     "gradients", "optimizer", "buffers",
                                                      "activations", "workspace", "saving"};
     int64_t at = snprintf(text, size, "%s", label_bytes((double)arena_bytes(arena)).text);
     for (Purpose purpose = 0; purpose < PURPOSE_COUNT && at < (int64_t)size; purpose++) {

@@ -8,6 +8,7 @@ typedef enum {
     FOR_WEIGHTS,
     FOR_GRADIENTS,
     FOR_OPTIMIZER,
+    FOR_BUFFERS, /* in which ranks gather weights and reduce gradients */
     FOR_ACTIVATIONS,
     FOR_WORKSPACE,
     FOR_SAVING,
@@ -29,6 +30,9 @@ Arena arena_plan(Device *device, ArenaLayout *layout, void *context);
 
 /* Counts memory that its owner takes from the host, if that is where the device's comes from too. */
 void arena_count_host(Arena *arena, Purpose purpose, int64_t bytes);
+
+/* Counts some of what was taken for a purpose as FOR_BUFFERS. */
+void arena_count_as_buffers(Arena *arena, Purpose purpose, int64_t bytes);
 
 /* The total for all purposes, with what arena_count_host added. */
 int64_t arena_bytes(const Arena *arena);

@@ -5,14 +5,14 @@
    attention or the MLP added before it. The gradients of parameters are added to, so that micro-batches accumulate. */
 #include "model/forward.h"
 
-/* These two tell whoever all-reduces the gradients (lib/dist/zero.c) where the pass has got to. */
+/* These two tell whoever moves weights and gradients between ranks (lib/dist/zero.c) where the pass has got to. */
 static void bucket_begins(const Model *model, int64_t bucket) {
-    const GradientPlan *plan = model->use.plan;
+    const BucketPlan *plan = model->use.plan;
     if (plan) plan->on_bucket_begin(plan->context, bucket);
 }
 
 static void bucket_ready(const Model *model, int64_t bucket) {
-    const GradientPlan *plan = model->use.plan;
+    const BucketPlan *plan = model->use.plan;
     if (plan) plan->on_bucket_ready(plan->context, bucket);
 }
 

@@ -11,6 +11,22 @@
    shapes. */
 #include "model/forward.h"
 
+/* These three tell whoever all-gathers the weights (lib/dist/zero.c) where the pass has got to. */
+static void forward_begins(const Model *model) {
+    const BucketPlan *plan = model->use.plan;
+    if (plan) plan->on_forward_begin(plan->context);
+}
+
+static void prefetch_weights(const Model *model, int64_t bucket) {
+    const BucketPlan *plan = model->use.plan;
+    if (plan) plan->prefetch_weights(plan->context, bucket);
+}
+
+static void await_weights(const Model *model) {
+    const BucketPlan *plan = model->use.plan;
+    if (plan) plan->await_weights(plan->context);
+}
+
 /* ids (N) -> the first block's residual_in (N, C) */
 static void input_forward(const Pass *pass) {
     const ModelConfig *config = &pass->model->config;
@@ -18,6 +34,8 @@ static void input_forward(const Pass *pass) {
     void *x = pass->model->blocks[0].residual_in;
     void *embedded = config->embedding_norm ? acts->embedded : x;
 
+    await_weights(pass->model);
+    prefetch_weights(pass->model, 0);
     embedding(pass, embedded);
     if (config->smear) smear(pass, embedded);
     if (config->embedding_norm) {
@@ -139,11 +157,13 @@ static void block_body_forward(const Pass *pass, int64_t layer) {
 
 static void block_forward(const Pass *pass, int64_t layer) {
     const Model *model = pass->model;
+    await_weights(model);
     if (layer == 0) {
         attention_norm_forward(pass, layer); /* its residual_in is the embedding, so there is nothing to add */
     } else {
         add_and_attention_norm_forward(pass, layer);
     }
+    prefetch_weights(model, layer + 1); /* no sooner, since that norm may read a gain of the block before */
     if (model_backs_out(&model->config, layer))
         residual_copy(pass,
                       (ResidualArgs){.to = model->acts.middle_residual, .from = model->blocks[layer].residual_in});
@@ -162,8 +182,11 @@ void block_recompute(const Pass *pass, int64_t layer) {
 void forward(const Pass *pass) {
     const Model *model = pass->model;
     model->device->workspace = model->workspace; /* several models may share the device */
+    forward_begins(model);
+    prefetch_weights(model, EMBEDDING_BUCKET);
     input_forward(pass);
     for (int64_t layer = 0; layer < model->config.layers; layer++) block_forward(pass, layer);
+    await_weights(model);
     add_and_final_norm_forward(pass);
 }
 

@@ -9,26 +9,25 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-static void upload_tensor(Model *model, const Param *param, const float *values) {
+void model_upload_weights(Model *model, void *to, const float *values, int64_t count) {
     Device *device = model->device;
-    char *weight = model_weight(model, param);
     if (device->dtype_size == sizeof(float)) {
-        device->ops->upload(device, weight, values, (size_t)param->count * sizeof(float));
+        device->ops->upload(device, to, values, (size_t)count * sizeof(float));
         return;
     }
 
     /* The device rounds floats to a narrower dtype, a workspace at a time. Whole multiples of the least workspace keep
        every piece aligned. */
     const int64_t piece = (int64_t)(model->workspace_bytes / MIN_WORKSPACE_BYTES * MIN_WORKSPACE_BYTES / sizeof(float));
-    for (int64_t done = 0; done < param->count; done += piece) {
-        const int64_t count = min64(piece, param->count - done);
-        device->ops->upload(device, model->workspace, values + done, (size_t)count * sizeof(float));
-        device->ops->to_dtype(device, weight + (size_t)done * device->dtype_size, model->workspace, count);
+    for (int64_t done = 0; done < count; done += piece) {
+        const int64_t piece_count = min64(piece, count - done);
+        device->ops->upload(device, model->workspace, values + done, (size_t)piece_count * sizeof(float));
+        device->ops->to_dtype(device, (char *)to + (size_t)done * device->dtype_size, model->workspace, piece_count);
     }
 }
 
 /* RoPE's table is no parameter, but it is set along with them. */
-static bool finish_loading(Model *model, Error *err) {
+bool model_finish_loading(Model *model, Error *err) {
     if (model->config.positions == POSITIONS_ROPE &&
         !rope_table_upload(&model->config, model_positions(model), model->device, model->rope_cos_sin, err))
         return false;
@@ -42,10 +41,10 @@ bool model_fill(Model *model, TensorSource *source, void *context, Error *err) {
     for (int64_t i = 0; ok && i < model->params.count; i++) {
         const Param *param = &model->params.items[i];
         ok = source(context, param, values, err);
-        if (ok) upload_tensor(model, param, values);
+        if (ok) model_upload_weights(model, model_weight(model, param), values, param->count);
     }
     free(values);
-    return ok && finish_loading(model, err);
+    return ok && model_finish_loading(model, err);
 }
 
 typedef struct {
@@ -77,5 +76,5 @@ bool model_load(Model *model, TensorSource *source, void *context, Error *err) {
 
     /* Start again in order, so that the error names the first bad tensor whatever the threads did. */
     if (load.failed) return model_fill(model, source, context, err);
-    return finish_loading(model, err);
+    return model_finish_loading(model, err);
 }

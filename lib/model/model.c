@@ -37,15 +37,18 @@ static void lay_out_weights(Model *model, Arena *arena) {
         model->rope_cos_sin = lender->rope_cos_sin;
         return;
     }
-    model->weights = arena_take(arena, FOR_WEIGHTS, model->params.floats, model->device->dtype_size);
+    const BucketPlan *plan = model->use.plan;
+    const int64_t count = plan ? plan->weight_count : model->params.floats;
+    model->weights = arena_take(arena, FOR_WEIGHTS, count, model->device->dtype_size);
     const int64_t rope_floats = model_positions(model) * model_head_size(&model->config);
     if (model->config.positions == POSITIONS_ROPE)
         model->rope_cos_sin = arena_take(arena, FOR_WEIGHTS, rope_floats, sizeof(float));
 }
 
 static void lay_out_gradients(Model *model, Arena *arena) {
-    const GradientPlan *plan = model->use.plan;
-    model->gradients = arena_take(arena, FOR_GRADIENTS, plan ? plan->floats : model->params.floats, sizeof(float));
+    const BucketPlan *plan = model->use.plan;
+    const int64_t count = plan ? plan->gradient_count : model->params.floats;
+    model->gradients = arena_take(arena, FOR_GRADIENTS, count, sizeof(float));
 }
 
 static void lay_out_workspace(Model *model, Arena *arena) {
@@ -84,7 +87,9 @@ int64_t model_bytes(const ModelConfig *config, ModelUse use, Device *device) {
 }
 
 void *model_weight(const Model *model, const Param *param) {
-    return (char *)model->weights + (size_t)param->offset * model->device->dtype_size;
+    const BucketPlan *plan = model->use.plan;
+    const int64_t offset = plan ? plan->weight_offsets[param - model->params.items] : param->offset;
+    return (char *)model->weights + (size_t)offset * model->device->dtype_size;
 }
 
 bool model_wait(const Model *model, Error *err) { return model->device->ops->wait(model->device, err); }

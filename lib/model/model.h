@@ -12,19 +12,28 @@
 
 typedef enum { MODEL_TRAINS, MODEL_SCORES } ModelRole;
 
-/* How lib/dist/zero.c keeps the gradients, so that it can reduce them across ranks while the backward pass runs. */
+/* How lib/dist/zero.c keeps the weights and the gradients, so that they can travel between ranks while a pass runs.
+   params.h defines the buckets. */
 typedef struct {
-    int64_t floats;         /* the length of Model.gradients */
-    const int64_t *offsets; /* where each parameter's gradient starts in it */
+    int64_t weight_count, gradient_count;             /* the lengths of Model.weights and Model.gradients */
+    const int64_t *weight_offsets, *gradient_offsets; /* where each parameter starts in them */
 
-    /* The backward pass calls this once a bucket's gradients are complete. The buckets, which params.h defines, come
+    void (*on_forward_begin)(void *context);
+
+    /* The forward pass asks for each bucket's weights in turn, once it is done with those of the last but one, and
+       awaits them before it uses them. */
+    void (*prefetch_weights)(void *context, int64_t bucket);
+    void (*await_weights)(void *context);
+
+    /* The backward pass calls this once it is done with a bucket, whose gradients are then complete. The buckets come
        in the order `layers`, `layers` - 1, ... 0, EMBEDDING_BUCKET. */
     void (*on_bucket_ready)(void *context, int64_t bucket);
 
-    /* It calls this before it first adds to a block's gradients. That is just before the bucket after it is ready. */
+    /* It calls this before it first uses a block's weights or gradients. That is just before the bucket after it is
+       ready. */
     void (*on_bucket_begin)(void *context, int64_t block);
     void *context;
-} GradientPlan;
+} BucketPlan;
 
 /* What the model's memory is planned for. */
 typedef struct {
@@ -33,7 +42,7 @@ typedef struct {
     int64_t length;             /* the longest row or sequence */
     bool recomputes;            /* keep only each block's input, and run the block again before its backward pass */
     const struct Model *lender; /* a model, laid out before this one, whose weights it uses; or NULL */
-    const GradientPlan *plan;   /* NULL if the gradients are laid out as the weights are */
+    const BucketPlan *plan;     /* the lender's, if there is one; NULL puts each tensor at its Param.offset */
     int64_t cache;              /* slots in the KV cache; 0 if the model does not decode */
     int64_t logit_rows;         /* the most picks that model_decode_logits is given */
     bool muon;                  /* Muon uses this model's workspace too */
@@ -67,7 +76,7 @@ typedef struct Model {
     int32_t *slot_ids, *previous_ids;
 
     /* The pointers from here on are the device's. */
-    void *weights;       /* every parameter in the device's dtype, at its Param.offset */
+    void *weights;       /* the parameters, in the device's dtype */
     float *gradients;    /* only if it trains */
     float *rope_cos_sin; /* as in Rope; only under --positions rope */
     void *workspace;
@@ -103,6 +112,10 @@ bool model_fill(Model *model, TensorSource *source, void *context, Error *err);
 
 /* The same, and faster, for a source that several threads may call at once. */
 bool model_load(Model *model, TensorSource *source, void *context, Error *err);
+
+/* The steps of model_fill, for a caller that sets only some of the weights. `to` is an aligned place among them. */
+void model_upload_weights(Model *model, void *to, const float *values, int64_t count);
+bool model_finish_loading(Model *model, Error *err);
 
 /* The calls below only queue their work. Their results are on the host, and their faults are reported, after this. */
 bool model_wait(const Model *model, Error *err);

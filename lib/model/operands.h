@@ -12,8 +12,8 @@ static inline const void *weight_of(const Model *model, ParamKind kind, int64_t 
 static inline float *gradient_of(const Model *model, ParamKind kind, int64_t layer) {
     const Param *param = params_find(&model->params, kind, layer);
     if (!param) return NULL;
-    const GradientPlan *plan = model->use.plan;
-    return model->gradients + (plan ? plan->offsets[param - model->params.items] : param->offset);
+    const BucketPlan *plan = model->use.plan;
+    return model->gradients + (plan ? plan->gradient_offsets[param - model->params.items] : param->offset);
 }
 
 static inline int64_t tokens_of(const Pass *pass) { return pass->rows * pass->length; }

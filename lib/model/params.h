@@ -1,7 +1,7 @@
 /* The table of parameters. It drives allocation, initial values, weight decay, checkpoints and inspection.
 
-   Weights, gradients and each of the optimizer's moments are flat arrays with the same layout, in the order of the
-   forward pass. The gaps that align tensors and pad the vocabulary hold zeros, and are in no count or file. */
+   Weights and gradients are flat arrays with the same layout, in the order of the forward pass, unless ZeRO divides
+   them among ranks. The gaps that align tensors and pad the vocabulary hold zeros, and are in no count or file. */
 #pragma once
 
 #include "model/config.h"
@@ -42,8 +42,8 @@ typedef enum {
 
 enum { NO_LAYER = -1 };
 
-/* Gradients are reduced across ranks in buckets. Bucket L is block L. This one holds all that comes before the blocks,
-   and bucket `layers` all that follows them. */
+/* Weights and gradients travel between ranks in buckets. Bucket L is block L. This one holds all that comes before the
+   blocks, and bucket `layers` all that follows them. */
 enum { EMBEDDING_BUCKET = -1 };
 
 typedef struct {
@@ -67,6 +67,9 @@ typedef struct {
 
 /* Call params_free whether or not this succeeds. */
 bool params_new(ParamTable *table, const ModelConfig *config, Error *err);
+
+/* These are what Muon updates. */
+static inline bool param_is_block_matrix(const Param *param) { return param->rank == 2 && param->layer != NO_LAYER; }
 
 /* NULL if the model has none. */
 const Param *params_find(const ParamTable *table, ParamKind kind, int64_t layer);

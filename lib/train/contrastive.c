@@ -149,7 +149,10 @@ static bool encode_texts(Stepping *step, Error *err) {
     memset(step->contrastive->pooled, 0, (size_t)values * sizeof(double));
     for (int64_t micro_batch = 0; micro_batch < trainer_micro_batches(trainer); micro_batch++) {
         if (!load_micro_batch(step, micro_batch, err)) return false;
-        if (!trainer->batch.rows) continue;
+        if (!trainer->batch.rows) {
+            zero_join_forward(&trainer->optimizer.zero);
+            continue;
+        }
         if (!model_states(trainer->model, &trainer->batch, step->contrastive->states, err)) return false;
         mean_pool(step);
     }
@@ -166,7 +169,8 @@ static bool backpropagate(Stepping *step, Error *err) {
             mean_pool_backward(step);
             model_states_backward(trainer->model, &trainer->batch, step->contrastive->states);
         } else {
-            zero_join_without_rows(zero);
+            zero_join_forward(zero);
+            zero_join_backward(zero);
         }
     }
     optimizer_queue_grad_squares(&trainer->optimizer);

@@ -232,10 +232,9 @@ static bool carry_on_without(Run *run, const char *what, int64_t step, Error *ca
     return true;
 }
 
-bool run_watch(Run *run, int64_t step, Error *err) {
+static bool watch(Run *run, int64_t step, Error *err) {
     const TextList *tasks = &run->options.evals;
     Error cause;
-    run->trainer.state.unwatched = false;
     if (validation_is_due(run, step)) {
         run->lacks_validation = !validate(run, step, &cause);
         if (run->lacks_validation && !carry_on_without(run, "the validation", step, &cause, err)) return false;
@@ -247,6 +246,15 @@ bool run_watch(Run *run, int64_t step, Error *err) {
     if (!run->watch_was_cut && sampling_is_due(run, step) && !sample(run, step, &cause))
         return carry_on_without(run, "sampling", step, &cause, err);
     return true;
+}
+
+bool run_watch(Run *run, int64_t step, Error *err) {
+    Zero *zero = &run->trainer.optimizer.zero;
+    run->trainer.state.unwatched = false;
+    if (!run_watch_is_due(run, step)) return true;
+    const bool ok = zero_begin_uneven_passes(zero, err) && watch(run, step, err);
+    zero_end_uneven_passes(zero);
+    return ok;
 }
 
 /* For a check that has failed on all ranks, where that is no reason to refuse the run. */

@@ -204,6 +204,7 @@ static void check_machine(const Check *check) {
          .when = check->options->dry_run,
          .reason = "in a dry run"},
         {.options = "zero", .when = is_single && check->options->zero > 0, .reason = "with one rank"},
+        {.options = "bf16-gradients", .when = is_single && check->options->bf16_gradients, .reason = "with one rank"},
         {.options = "rank-timeout", .when = is_single, .reason = "with one rank"},
         {.options = "alone", .when = !has_launcher(), .reason = "without mpirun, srun or torchrun"},
         {.options = "gpus", .when = is_single && ranks->kind == DEVICE_CPU, .reason = "on the CPU"},

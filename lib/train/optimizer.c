@@ -18,7 +18,7 @@
 
 static ParamGroup group_of(const Param *param) {
     if (param->rank < 2) return GROUP_VECTORS;
-    if (param->layer != NO_LAYER) return GROUP_MATRICES;
+    if (param_is_block_matrix(param)) return GROUP_MATRICES;
     if (param->kind == HEAD_WEIGHT) return GROUP_HEAD;
     return GROUP_EMBEDDING;
 }
@@ -37,15 +37,8 @@ static double weight_decay_of(const TrainOptions *options, ParamGroup group, int
     return options->weight_decay * schedule_weight_decay_factor(&options->schedule, options->weight_decay_shape, step);
 }
 
-static float *gradients_of(const Optimizer *optimizer, const Slice *slice) {
-    return zero_gradients(&optimizer->zero, slice->piece) + slice->piece_offset;
-}
-
-/* The model's own copy of a slice's weights, in the compute dtype, from its value `first` on. */
-static void *model_weights_of(const Optimizer *optimizer, const Slice *slice, int64_t first) {
-    const Zero *zero = &optimizer->zero;
-    const size_t skipped_bytes = (size_t)(slice->piece_offset + first) * zero->model->device->dtype_size;
-    return (char *)zero_weights(zero, slice->piece) + skipped_bytes;
+static float *own_values(const Optimizer *optimizer, int array, const Param *param) {
+    return optimizer_part(optimizer, array, param, optimizer->zero.ranks->rank).values;
 }
 
 void optimizer_queue_grad_squares(Optimizer *optimizer) {
@@ -53,16 +46,14 @@ void optimizer_queue_grad_squares(Optimizer *optimizer) {
     Device *device = zero->model->device;
     int64_t count = 0;
     if (zero->stage > 0) {
-        for (int64_t i = 0; i < zero->partition.piece_count; i++) {
-            const Piece *piece = &zero->partition.pieces[i];
-            if (!zero_owns(zero, piece)) continue;
-            device->ops->sum_squares(device, &optimizer->grad_squares[count], zero_gradients(zero, piece),
-                                     piece->count);
+        for (int64_t bucket = EMBEDDING_BUCKET; bucket <= zero->partition.layers; bucket++) {
+            device->ops->sum_squares(device, &optimizer->grad_squares[count], zero_gradient_shard(zero, bucket),
+                                     partition_shard_count(&zero->partition, bucket));
             count++;
         }
     } else if (zero->ranks->rank == 0) {
         /* After an all-reduce every rank has the whole gradient, and it must be counted only once. */
-        device->ops->sum_squares(device, optimizer->grad_squares, zero->model->gradients, zero->plan.floats);
+        device->ops->sum_squares(device, optimizer->grad_squares, zero->model->gradients, zero->plan.gradient_count);
         count = 1;
     }
     device->ops->download(device, optimizer->host_grad_squares, optimizer->grad_squares,
@@ -71,7 +62,7 @@ void optimizer_queue_grad_squares(Optimizer *optimizer) {
 
 double optimizer_own_grad_squares(const Optimizer *optimizer) {
     double sum = 0;
-    for (int64_t i = 0; i < optimizer->zero.partition.piece_count; i++) sum += optimizer->host_grad_squares[i];
+    for (int64_t i = 0; i < partition_buckets(&optimizer->zero.partition); i++) sum += optimizer->host_grad_squares[i];
     return sum;
 }
 
@@ -80,18 +71,18 @@ static int64_t list_adamw_spans(Optimizer *optimizer, double lr_scale, int64_t s
     const TrainOptions *options = optimizer->options;
     const Zero *zero = &optimizer->zero;
     int64_t count = 0;
-    for (int64_t i = 0; i < zero->partition.slice_count; i++) {
-        const Slice *slice = &zero->partition.slices[i];
-        const ParamGroup group = group_of(slice->param);
-        if (!zero_owns(zero, slice->piece) || uses_muon(options, group) || options->lr_scales[group] != lr_scale)
-            continue;
+    for (int64_t i = 0; i < zero->model->params.count; i++) {
+        const Param *param = &zero->model->params.items[i];
+        const ParamGroup group = group_of(param);
+        const Slice slice = zero_slice(zero, param, zero->ranks->rank);
+        if (slice.count == 0 || uses_muon(options, group) || options->lr_scales[group] != lr_scale) continue;
         optimizer->spans[count++] = (AdamSpan){
-            .weights = optimizer_values(optimizer, WEIGHTS_ARRAY, slice),
-            .gradients = gradients_of(optimizer, slice),
-            .first_moment = optimizer_values(optimizer, FIRST_MOMENT, slice),
-            .second_moment = optimizer_values(optimizer, SECOND_MOMENT, slice),
-            .working = model_weights_of(optimizer, slice, 0),
-            .count = slice->count,
+            .weights = own_values(optimizer, WEIGHTS_ARRAY, param),
+            .gradients = zero_gradients(zero, param),
+            .first_moment = own_values(optimizer, FIRST_MOMENT, param),
+            .second_moment = own_values(optimizer, SECOND_MOMENT, param),
+            .working = zero_weights(zero, param),
+            .count = slice.count,
             .weight_decay = (float)weight_decay_of(options, group, step),
         };
     }
@@ -118,33 +109,64 @@ static void step_adamw(Optimizer *optimizer, const Update *update, double lr_sca
     device->ops->adamw(device, &adamw);
 }
 
-/* Lists this rank's matrices, and returns how many there are. A block's tensor is never cut, so it is one slice. Muon
-   treats Q, K and V as three matrices, and the halves of SwiGLU's up projection as two. */
-static int64_t list_muon_matrices(Optimizer *optimizer) {
-    const Zero *zero = &optimizer->zero;
-    int64_t count = 0;
-    for (int64_t i = 0; i < zero->partition.slice_count; i++) {
-        const Slice *slice = &zero->partition.slices[i];
-        const Param *param = slice->param;
-        if (!zero_owns(zero, slice->piece) || group_of(param) != GROUP_MATRICES) continue;
-        const ParamParts parts = param_parts(param, &zero->model->config);
-        const int64_t columns = param->shape[1];
-        float *second_moment = optimizer->options->normuon ? optimizer_values(optimizer, SECOND_MOMENT, slice) : NULL;
-        for (int part = 0; part < parts.count; part++) {
-            const int64_t first = parts.items[part].first_row * columns;
-            optimizer->matrices[count++] = (MuonMatrix){
-                .weights = optimizer_values(optimizer, WEIGHTS_ARRAY, slice) + first,
-                .gradients = gradients_of(optimizer, slice) + first,
-                .momentum = optimizer_values(optimizer, FIRST_MOMENT, slice) + first,
-                .working = model_weights_of(optimizer, slice, first),
-                .rows = parts.items[part].rows,
-                .columns = columns,
-                .second_moment = second_moment,
-            };
-            if (second_moment) second_moment += max64(parts.items[part].rows, columns);
-        }
+/* A whole tensor of Muon's, on this rank's device. */
+typedef struct {
+    const Param *param;
+    float *gradients;
+    void *working; /* The weights in the compute dtype. In fp32 they are the master weights too. */
+} MuonTensor;
+
+/* Lists a tensor's matrices, and returns how many there are. Muon treats Q, K and V as three matrices, and the halves
+   of SwiGLU's up projection as two. */
+static int64_t list_muon_matrices(const Optimizer *optimizer, MuonTensor tensor, MuonMatrix *matrices) {
+    const Model *model = optimizer->zero.model;
+    const size_t dtype_size = model->device->dtype_size;
+    const ParamParts parts = param_parts(tensor.param, &model->config);
+    const int64_t columns = tensor.param->shape[1];
+    float *weights = dtype_size == sizeof(float) ? tensor.working : own_values(optimizer, WEIGHTS_ARRAY, tensor.param);
+    float *second_moment = own_values(optimizer, SECOND_MOMENT, tensor.param);
+    for (int part = 0; part < parts.count; part++) {
+        const int64_t first = parts.items[part].first_row * columns;
+        matrices[part] = (MuonMatrix){
+            .weights = weights + first,
+            .gradients = tensor.gradients + first,
+            .momentum = own_values(optimizer, FIRST_MOMENT, tensor.param) + first,
+            .working = (char *)tensor.working + (size_t)first * dtype_size,
+            .rows = parts.items[part].rows,
+            .columns = columns,
+            .second_moment = second_moment,
+        };
+        if (second_moment) second_moment += max64(parts.items[part].rows, columns);
     }
-    return count;
+    return parts.count;
+}
+
+/* At stage 0 every tensor is whole where it lies, so one call takes them all. */
+static void run_muon_in_place(Optimizer *optimizer, Muon muon) {
+    const Zero *zero = &optimizer->zero;
+    Device *device = zero->model->device;
+    for (int64_t i = 0; i < zero->model->params.count; i++) {
+        const Param *param = &zero->model->params.items[i];
+        if (!param_is_block_matrix(param)) continue;
+        const MuonTensor tensor = {
+            .param = param, .gradients = zero_gradients(zero, param), .working = zero_weights(zero, param)};
+        muon.count += list_muon_matrices(optimizer, tensor, optimizer->matrices + muon.count);
+    }
+    device->ops->muon(device, &muon);
+}
+
+static void run_muon_on_owners(Optimizer *optimizer, Muon muon) {
+    Owners *owners = &optimizer->owners;
+    Device *device = optimizer->zero.model->device;
+    for (int64_t round = 0; round < owners_rounds(owners); round++) {
+        const Param *own_matrix = owners_gather(owners, round);
+        if (own_matrix) {
+            const MuonTensor tensor = {.param = own_matrix, .gradients = owners->gradients, .working = owners->weights};
+            muon.count = list_muon_matrices(optimizer, tensor, optimizer->matrices);
+            device->ops->muon(device, &muon);
+        }
+        owners_scatter(owners, round);
+    }
 }
 
 static double muon_momentum(const TrainOptions *options, int64_t step) {
@@ -155,13 +177,11 @@ static double muon_momentum(const TrainOptions *options, int64_t step) {
 
 static void step_muon(Optimizer *optimizer, const Update *update) {
     const TrainOptions *options = optimizer->options;
-    Device *device = optimizer->zero.model->device;
     const double unscale = 1 / fmax(1, update->loss_scale);
     const double grad_norm = sqrt(update->grad_squares) * unscale;
     const double clip_factor = options->clip > 0 ? fmin(1, options->clip / (grad_norm + 1e-6)) : 1;
     const Muon muon = {
         .matrices = optimizer->matrices,
-        .count = list_muon_matrices(optimizer),
         .lr = update->lr * options->lr_scales[GROUP_MATRICES],
         .momentum = muon_momentum(options, update->step),
         .weight_decay = weight_decay_of(options, GROUP_MATRICES, update->step),
@@ -172,7 +192,11 @@ static void step_muon(Optimizer *optimizer, const Update *update) {
         .normuon_beta = options->normuon_beta,
         .cautious = options->cautious_decay,
     };
-    device->ops->muon(device, &muon);
+    if (optimizer->zero.stage == 0) {
+        run_muon_in_place(optimizer, muon);
+    } else {
+        run_muon_on_owners(optimizer, muon);
+    }
 }
 
 /* AdamW's groups of one rate share a launch, which is made for the first of them. */
@@ -196,5 +220,7 @@ void optimizer_step(Optimizer *optimizer, const Update *update) {
     }
     device->ops->end_graph(device);
 
-    zero_all_gather_weights(&optimizer->zero);
+    if (optimizer->zero.stage == 0) return;
+    zero_clear_gradients(&optimizer->zero); /* The update has cleared only those that it read. */
+    zero_note_new_weights(&optimizer->zero);
 }

@@ -2,11 +2,11 @@
 
    The optimizer has three arrays of floats: the master weights and the two moments. Muon keeps its momentum in the
    first moment, and has no part in the second, which checkpoints hold as zeros. NorMuon has a float for each neuron
-   there, at the start of the tensor. Under ZeRO a rank holds only the pieces that it owns, end to end; dist/partition.h
-   describes those. */
+   there, at the start of the tensor. Under ZeRO a rank keeps the values in its shards (dist/partition.h), except that
+   Muon's matrices are kept whole by their owners (dist/owners.h). */
 #pragma once
 
-#include "dist/zero.h"
+#include "dist/owners.h"
 #include "train/options.h"
 
 enum { WEIGHTS_ARRAY, FIRST_MOMENT, SECOND_MOMENT, OPTIMIZER_ARRAYS };
@@ -17,15 +17,17 @@ extern const char *const OPTIMIZER_STATES[OPTIMIZER_ARRAYS];
 typedef struct {
     const TrainOptions *options;
     Zero zero;
-    bool lends_arrays; /* Checkpoints are written from the arrays themselves, so any tensor that they have is whole. */
+    Owners owners;
+    bool
+        lends_arrays; /* Checkpoints are written from the arrays themselves. At stage 0 their tensors are then whole. */
 
     /* These are on the device. In fp32 the model's own weights are the master weights, and that array is NULL. */
     float *arrays[OPTIMIZER_ARRAYS];
-    double *grad_squares; /* (pieces) Each owned piece's sum of squares; during an update, the whole sum comes first. */
+    double *grad_squares; /* (buckets) Each own shard's sum of squares; during an update, the whole sum comes first. */
 
     /* These are on the host. */
-    int64_t *second_offsets; /* (slices) Where each lies in its owner's second moment. */
-    int64_t second_floats;   /* The most that any rank has of that. */
+    int64_t floats[OPTIMIZER_ARRAYS];   /* The most that any rank has of each array. */
+    int64_t *offsets[OPTIMIZER_ARRAYS]; /* (parameters) Where this rank's part of each tensor lies in it. */
     double *host_grad_squares;
     AdamSpan *spans;
     MuonMatrix *matrices;
@@ -38,9 +40,6 @@ void optimizer_free(Optimizer *optimizer);
 
 bool optimizer_uses_muon(const TrainOptions *options, const Param *param);
 
-/* Where a slice that this rank owns lies in one of the arrays, on the device, if that array has it. */
-float *optimizer_values(const Optimizer *optimizer, int array, const Slice *slice);
-
 /* The values of one tensor that one rank keeps in one of the arrays. They are a range, which is often empty. No two
    ranks keep the same value, except at stage 0, where every rank keeps all. A value that no rank keeps is zero. */
 typedef struct {
@@ -50,16 +49,16 @@ typedef struct {
 
 TensorPart optimizer_part(const Optimizer *optimizer, int array, const Param *param, int rank);
 
-/* Loads one array from a source. Loading the weights also sets the model's, and checks that all ranks have the same. */
-bool optimizer_fill(Optimizer *optimizer, int array, TensorSource *source, void *context, Error *err);
+typedef struct {
+    int64_t first, count;
+} TensorRange;
 
-/* Gathers one array, tensor after tensor, into `values` on rank 0's host. All ranks call it. What the array lacks
-   is left as it is, so `values` must start as zeros. */
-bool optimizer_collect(Optimizer *optimizer, int array, float *values, Error *err);
+/* `values` has room for the whole tensor. It must fill in at least the range, which may be empty. */
+typedef bool RangeSource(void *context, const Param *param, TensorRange range, float *values, Error *err);
 
-/* Lists where each tensor of each array lies, for a single rank, which has every tensor whole. One that an array
-   lacks is said to lie at `zeros`. */
-void optimizer_locate(const Optimizer *optimizer, const float *zeros, const float **tensors);
+/* Loads this rank's part of one array, a tensor at a time. Loading the weights also sets the model's. All ranks call
+   it, and it fails on all or none. */
+bool optimizer_fill(Optimizer *optimizer, int array, RangeSource *source, void *context, Error *err);
 
 /* The gradient's norm takes two calls. The first queues the sums of squares after the last backward pass. Once the
    device has been waited for, the second gives this rank's share, and the shares of all ranks add up to norm^2. */
@@ -76,5 +75,5 @@ typedef struct {
 /* The name of the update's CUDA graph. */
 enum { UPDATE_GRAPH };
 
-/* PyTorch's unscale_(), clip_grad_norm_(), optimizer.step() and zero_grad(). Every rank then has the new weights. */
+/* PyTorch's unscale_(), clip_grad_norm_(), optimizer.step() and zero_grad(). */
 void optimizer_step(Optimizer *optimizer, const Update *update);

@@ -1,6 +1,7 @@
 #include "train/options.h"
 
 #include "base/arith.h"
+#include "dist/zero.h"
 #include "model/config.h"
 
 #include <string.h>
@@ -137,8 +138,9 @@ const Option TRAIN_OPTIONS[] = {
 
     OPTION_GROUP("Many GPUs"),
     OPTIONS_RANKS(TrainOptions),
-    SETTING(COUNT, zero, "zero", "STAGE", "ZeRO: 1 shards the optimizer's state, 2 the gradients too (default: 0)",
-            .max = 2),
+    SETTING(COUNT, zero, "zero", "STAGE", "shard the optimizer (1), gradients (2) and weights (3) (default: 0)",
+            .max = LAST_ZERO_STAGE),
+    SETTING(FLAG, bf16_gradients, "bf16-gradients", NULL, "round gradients to bf16 for their way between ranks"),
 
     OPTION_GROUP("General"),
     OPTIONS_DEVICE_WITH(TrainOptions, TRAINING_PRECISION_CHOICES),

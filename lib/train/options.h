@@ -57,6 +57,7 @@ typedef struct {
     DeviceOptions device;
     RankOptions ranks;
     int64_t zero;
+    bool bf16_gradients;
     bool tune, profile, dry_run, json, quiet;
 } TrainOptions;
 

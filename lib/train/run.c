@@ -6,6 +6,7 @@
 #include "base/tool.h"
 #include "train/control.h"
 #include "train/depth.h"
+#include "train/fit.h"
 #include "train/no_effect.h"
 #include "train/save_schedule.h"
 
@@ -100,36 +101,6 @@ static bool plan_together(Run *run, Error *err) {
     return ranks_have_same(ranks, build, "precision and version of lmpipe", err);
 }
 
-static bool initial_values(void *context, const Param *param, float *values, Error *err) {
-    const TrainOptions *options = context;
-    param_initial_values(param, &options->model, &options->init_rules, values);
-    return true;
-}
-
-typedef struct {
-    ModelFile *file;
-    int array;
-} StoredArray;
-
-static bool stored_values(void *context, const Param *param, float *values, Error *err) {
-    const StoredArray *stored = context;
-    return stored->file->read(stored->file, OPTIMIZER_STATES[stored->array], param, values, err);
-}
-
-/* Fills in the weights, and for a resumed run the optimizer's moments and the counters too. */
-static bool load_state(Run *run, Error *err) {
-    Optimizer *optimizer = &run->trainer.optimizer;
-    run->trainer.state = run->state;
-    state_fit_precision(&run->trainer.state, run->ranks.device->precision);
-    if (run->init) return optimizer_fill(optimizer, WEIGHTS_ARRAY, model_file_weights, run->init, err);
-    if (!run->resumed) return optimizer_fill(optimizer, WEIGHTS_ARRAY, initial_values, &run->options, err);
-    for (int array = 0; array < OPTIMIZER_ARRAYS; array++) {
-        StoredArray stored = {.file = run->resumed, .array = array};
-        if (!optimizer_fill(optimizer, array, stored_values, &stored, err)) return false;
-    }
-    return true;
-}
-
 /* The tokenizer turns ids back into text, for first_batch.txt and for bits per byte. */
 static bool load_tokenizer(Run *run, Error *err) {
     const Vocab *vocab = dataset_vocab(&run->data);
@@ -143,7 +114,7 @@ static void do_dry_run(Run *run) {
     run_show_plan(run);
     Error refusal;
     bool ok = run_check_enough_data(run, &refusal);
-    ok = ok && arena_check_fit(&run->trainer.arena, &refusal);
+    ok = ok && trainer_check_fit(&run->trainer, &refusal);
     ok = ok && run_check_monitors(run, &refusal);
     if (!ok) warning("this run would be refused: %s", refusal.message);
 }
@@ -155,10 +126,11 @@ static bool get_ready(Run *run, Error *err) {
     if (!run_check_monitors(run, err)) return false;
     run_show_plan(run);
 
+    if (!ranks_agree(ranks, trainer_check_fit(&run->trainer, err), err)) return false;
     if (!ranks_agree(ranks, trainer_allocate(&run->trainer, err), err)) return false;
     if (run->contrastive && !contrastive_allocate(run->contrastive, &run->trainer, err)) return false;
     if (!load_tokenizer(run, err)) return false;
-    if (!load_state(run, err)) return false;
+    if (!run_load_state(run, err)) return false;
     const char *earlier_tuning = run->resumed ? state_tuning(run->resumed->state) : NULL;
     if (!trainer_tune(&run->trainer, earlier_tuning, run->first_step, err)) return false;
 

@@ -7,7 +7,7 @@
      loop.c      takes the steps, and ends        monitor.c   runs validation, tasks and samples
      record.c    logs steps and writes metrics    saving.c    writes and prunes checkpoints
      parent.c    starts a branch from its parent  place.c     finds a branch's place in the data
-     depth.c     has the rules of --depth
+     depth.c     has the rules of --depth         loading.c   fills in the weights and the optimizer's state
      first_batch.c  spells out the rows of the first step
 
    The step itself is in step.c. */
@@ -85,6 +85,9 @@ bool run_open_parent(Run *run, Error *err);
 bool run_fit_branch_schedule(Run *run, Error *err);
 bool run_place_branch(Run *run, const RowOrder *order, Error *err);
 bool run_save_parent_metrics(const Run *run, const char *folder, Error *err);
+
+/* Fills in the weights, and for a resumed run the optimizer's moments and the counters too. All ranks call it. */
+bool run_load_state(Run *run, Error *err);
 
 /* Describes the rows of training, and sets `rows` to those of one epoch. */
 bool run_make_order(Run *run, RowOrder *order, int64_t *rows, Error *err);

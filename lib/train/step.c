@@ -107,7 +107,8 @@ static void forward_backward(Trainer *trainer, int64_t step, int64_t micro_batch
         float *losses = trainer->losses + micro_batch * trainer->micro_rows * trainer->order.length;
         model_forward_backward(trainer->model, &trainer->batch, &dropout, losses); /* It starts the all-reduces. */
     } else {
-        zero_join_without_rows(zero);
+        zero_join_forward(zero);
+        zero_join_backward(zero);
     }
     if (zero->last_micro_batch) optimizer_queue_grad_squares(&trainer->optimizer);
     device->ops->end_graph(device);

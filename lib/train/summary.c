@@ -36,7 +36,9 @@ double run_passes(const Run *run, int64_t steps) {
 }
 
 static int64_t bytes_sent(const Run *run) {
-    return zero_bytes_sent(&run->trainer.optimizer.zero, trainer_micro_batches(&run->trainer));
+    const Optimizer *optimizer = &run->trainer.optimizer;
+    return zero_bytes_sent(&optimizer->zero, trainer_micro_batches(&run->trainer)) +
+           owners_bytes_sent(&optimizer->owners);
 }
 
 static double share_filled(int64_t inputs, int64_t rows, int64_t length) {

@@ -67,6 +67,7 @@ static bool add_monitors(Trainer *trainer, Error *err) {
                                   .tokens = tokens,
                                   .length = config->context,
                                   .lender = trainer->model,
+                                  .plan = trainer->model->use.plan,
                                   .cache = tokens + config->context,
                                   .logit_rows = WRITTEN_ANSWERS};
         trainer->scorer = model_new(config, scoring, device, err);
@@ -77,6 +78,7 @@ static bool add_monitors(Trainer *trainer, Error *err) {
                                    .tokens = PREFILL_TOKENS,
                                    .length = config->context,
                                    .lender = trainer->model,
+                                   .plan = trainer->model->use.plan,
                                    .cache = config->context,
                                    .logit_rows = 1};
         trainer->decoder = model_new(config, decoding, device, err);
@@ -109,6 +111,8 @@ bool trainer_plan(Trainer *trainer, const TrainOptions *options, const RowOrder 
                          .own_rows = ranks_share_of(ranks, order->rows_per_step),
                          .prefetched_step = NOT_PREFETCHED};
     if (ranks->device->fp8 && !check_suits_fp8(&options->model, err)) return false;
+    if (options->bf16_gradients && ranks->device->precision != PRECISION_BF16)
+        return fail_usage(err, "--bf16-gradients needs --precision bf16 or fp8");
     const ModelUse training = {.role = MODEL_TRAINS,
                                .length = options->seq_len,
                                .recomputes = options->recompute,
@@ -125,8 +129,7 @@ bool trainer_plan(Trainer *trainer, const TrainOptions *options, const RowOrder 
 
 bool trainer_allocate(Trainer *trainer, Error *err) {
     if (!arena_allocate(&trainer->arena, lay_out, trainer, err))
-        return fail_more(err, "; lower --micro-batch or --seq-len, pass --recompute%s, or train a smaller model",
-                         trainer->ranks->world_size > 1 ? " or a higher --zero" : "");
+        return fail_more(err, "; lower --micro-batch or --seq-len, pass --recompute, or train a smaller model");
     const int64_t own_tokens = most_own_rows(trainer) * trainer->order.length;
     trainer->losses = memory_new((size_t)own_tokens, sizeof *trainer->losses, err);
     trainer->rows = memory_new((size_t)trainer->order.rows_per_step, sizeof *trainer->rows, err);
