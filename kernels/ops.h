@@ -348,6 +348,21 @@ typedef struct {
     float *hits; /* (N): 1 where no logit is above the target's and the weight is not 0, and otherwise 0; or NULL */
 } HeadLoss;
 
+/* to += from. Both are aligned to DEVICE_ALIGNMENT, and the count is a multiple of 128. */
+typedef struct {
+    float *to;
+    const void *from;
+    int64_t count;
+    bool from_dtype; /* `from` is in the device's dtype, and not float */
+    bool overwrites; /* to = from, and not to += from */
+} Accumulate;
+
+static inline int64_t accumulate_bytes(const Accumulate *op, size_t dtype_size) {
+    const size_t from_size = op->from_dtype ? dtype_size : sizeof(float);
+    const size_t to_sweeps = op->overwrites ? 1 : 2;
+    return op->count * (int64_t)(from_size + to_sweeps * sizeof(float));
+}
+
 /* Neighbouring parameters that have the same weight decay. */
 typedef struct {
     float *weights, *gradients, *first_moment, *second_moment;
@@ -400,18 +415,37 @@ typedef struct {
     bool (*given_up)(void); /* says when to stop waiting for the other ranks */
 } Communicator;
 
-typedef enum { REDUCE_FLOATS, REDUCE_DOUBLES, BROADCAST_BYTES } CollectiveKind;
+typedef enum {
+    REDUCE_FLOATS,
+    REDUCE_DOUBLES,
+    REDUCE_BF16,
+    REDUCE_SCATTER_FLOATS,
+    REDUCE_SCATTER_BF16,
+    ALL_GATHER_BYTES,
+    BROADCAST_BYTES,
+    SEND_BYTES,
+    RECEIVE_BYTES
+} CollectiveKind;
 
-/* One collective, in place.
-   all-reduce  a REDUCE whose root is EVERY_RANK: every rank gets the sum
-   reduce      a REDUCE to one root: it gets the sum, and the other ranks' data is left undefined
-   broadcast   BROADCAST_BYTES: the other ranks get the root's data */
+/* One collective, in place. A sum of bf16 may be rounded after each rank's term.
+
+   all-reduce      a REDUCE whose root is EVERY_RANK: every rank gets the sum
+   reduce          REDUCE_FLOATS or REDUCE_DOUBLES to one root: it gets the sum, and the others' data is left undefined
+   reduce-scatter  `data` holds world_size shards of `bytes` each. This rank's own, at data + rank * bytes, gets the sum
+                   over the ranks, and the rest is left undefined.
+   all-gather      `data` gets world_size shards of `bytes` each, of which this rank gives the one at `from`
+   broadcast       the other ranks get the root's data
+   send, receive   to and from the rank `root`, which may be this one if both are started together. Those between two
+                   ranks match in order, and must agree in size. */
 typedef struct {
     CollectiveKind kind;
     int root;
     void *data;
     int64_t bytes;
+    const void *from; /* only for an all-gather: data + rank * bytes, or outside `data` */
 } Collective;
+
+static inline bool is_point_to_point(CollectiveKind kind) { return kind == SEND_BYTES || kind == RECEIVE_BYTES; }
 
 /* The largest sizes that the operations will be given. */
 typedef struct {
@@ -475,6 +509,7 @@ typedef struct {
     void (*head_loss)(Device *, const Head *, const HeadLoss *);
     void (*head_logits)(Device *, const Head *, float *logits /* (N, vocab) */);
 
+    void (*accumulate)(Device *, const Accumulate *);
     void (*sum_squares)(Device *, double *sum, const float *values, int64_t count);
     void (*adamw)(Device *, const AdamW *);
     void (*muon)(Device *, const Muon *);
@@ -499,7 +534,11 @@ typedef struct {
     bool (*comm_init)(Device *, const Communicator *, Error *err);
 
     /* Every rank starts the same collectives in the same order; only the addresses may differ. They run after all
-       earlier calls, and overlap later ones, `wait` included. Calls after await_collectives run after them again. */
+       earlier calls, and overlap later ones, `wait` included. Calls after await_collectives run after them again.
+
+       Those of one call run in no fixed order, so none may write what another uses. A call holds only sends and
+       receives, or none. Only the ranks concerned take part in these, and the count may be 0. Whatever two ranks send
+       each other in one call, they receive in that call, and then no order deadlocks. */
     void (*start_collectives)(Device *, const Collective *, int64_t count);
     void (*await_collectives)(Device *);
 
@@ -545,7 +584,7 @@ typedef struct {
 
 /* A back end that is loaded with dlopen exports one DeviceModule under this name. */
 #define DEVICE_MODULE_SYMBOL "lmpipe_device_module"
-enum { DEVICE_MODULE_VERSION = 10 }; /* rises with every change to the types in this file */
+enum { DEVICE_MODULE_VERSION = 11 }; /* rises with every change to the types in this file */
 
 typedef struct {
     int version;

@@ -49,19 +49,25 @@ void cpu_run_ranges(Device *device, int64_t count, int64_t stride, RangeTask *ru
 }
 
 void cpu_close(Device *device) {
+    cpu_comm_destroy(device, /* together */ false);
     pool_free(((CpuDevice *)device)->pool);
     free(device);
 }
 
 void *cpu_reserve(Device *device, size_t bytes, Error *err) { return pages_new(bytes, err); }
-void cpu_release(Device *device, void *memory, size_t bytes) { pages_free(memory, bytes); }
+
+/* A rank that fails by itself may release its memory before it leaves, and cannot wait for the others then. */
+void cpu_release(Device *device, void *memory, size_t bytes) {
+    const CpuDevice *cpu = (CpuDevice *)device;
+    if (cpu->mpi && cpu->mpi->uses(memory, bytes)) cpu->mpi->abort();
+    pages_free(memory, bytes);
+}
 
 void cpu_copy(Device *device, void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 
 bool cpu_wait(Device *device, Error *err) {
     const CpuDevice *cpu = (CpuDevice *)device;
-    if (cpu->failed) *err = cpu->failure;
-    return !cpu->failed;
+    return !cpu->mpi || cpu->mpi->check(err);
 }
 
 void cpu_zero(Device *device, void *memory, size_t bytes) { memset(memory, 0, bytes); }
@@ -80,10 +86,16 @@ bool cpu_comm_init(Device *device, const Communicator *comm, Error *err) {
 }
 
 void cpu_start_collectives(Device *device, const Collective *collectives, int64_t count) {
-    CpuDevice *cpu = (CpuDevice *)device;
-    for (int64_t i = 0; !cpu->failed && i < count; i++)
-        cpu->failed = !cpu->mpi->collective(&collectives[i], &cpu->failure);
+    ((CpuDevice *)device)->mpi->start_collectives(collectives, count);
 }
 
-void cpu_await_collectives(Device *device) {}
-void cpu_comm_destroy(Device *device, bool together) {}
+void cpu_await_collectives(Device *device) {
+    const CpuDevice *cpu = (CpuDevice *)device;
+    if (cpu->mpi) cpu->mpi->await_collectives();
+}
+
+void cpu_comm_destroy(Device *device, bool together) {
+    CpuDevice *cpu = (CpuDevice *)device;
+    if (cpu->mpi && !together) cpu->mpi->abort();
+    cpu->mpi = NULL;
+}

@@ -7,11 +7,9 @@
 typedef struct {
     Device device;
     Pool *pool;
-    const MpiModule *mpi;      /* NULL before comm_init */
+    const MpiModule *mpi;      /* NULL without a communicator */
     const DeviceOps *bf16_ops; /* Under fp8, Device.ops is fp8_ops, which call these. */
     DeviceOps fp8_ops;
-    bool failed;
-    Error failure;
 } CpuDevice;
 
 int cpu_threads(const Device *device);
@@ -36,8 +34,7 @@ void cpu_nothing(Device *device);
 const char *cpu_end_tuning(Device *device);
 bool cpu_adopt_tuning(Device *device, const char *choices);
 
-/* The communicator is MPI_COMM_WORLD, and the caller starts and finishes MPI. Collectives block, so there is never
-   one to await. */
+/* The communicator is MPI_COMM_WORLD, and the caller starts and finishes MPI. */
 bool cpu_comm_unique_id(Device *device, Communicator *comm, Error *err);
 bool cpu_comm_init(Device *device, const Communicator *comm, Error *err);
 void cpu_start_collectives(Device *device, const Collective *collectives, int64_t count);

@@ -1,4 +1,4 @@
-/* The passes over all parameters: the gradient's norm, the update, and making the working weights. */
+/* The passes over all parameters: accumulating gradients, their norm, the update, and making the working weights. */
 #include "kernels/cuda/reduce.cuh"
 
 namespace {
@@ -14,6 +14,14 @@ template <typename Visit> INLINE void visit_floats(int64_t at, int64_t end, Visi
 template <typename Dtype> __global__ void cast_to_dtype(void *to, const float *floats, int64_t count) {
     visit_floats(thread_item() * WIDE, count,
                  [&](auto pack, int64_t at) { pack.load(floats, at).template store<Dtype>(to, at); });
+}
+
+template <typename From> __global__ void accumulate_packs(Accumulate op) {
+    const int64_t at = thread_item() * WIDE;
+    if (at >= op.count) return;
+    auto sum = Pack<From, WIDE>::load(op.from, at);
+    if (!op.overwrites) sum += Pack<float, WIDE>::load(op.to, at);
+    sum.template store<float>(op.to, at);
 }
 
 __global__ void sum_square_parts(double *parts, const float *values, int64_t count) {
@@ -103,6 +111,19 @@ void gpu_to_dtype(Device *device, void *to, const float *floats, int64_t count) 
         launch<cast_to_dtype<decltype(dtype)>>(gpu_of(device), "to dtype", thread_each(ceil_div(count, WIDE)), to,
                                                floats, count);
     });
+}
+
+void gpu_accumulate(Device *device, const Accumulate *op) {
+    const auto launch_from = [&](auto from) {
+        launch<accumulate_packs<decltype(from)>>(gpu_of(device),
+                                                 moving("accumulate", accumulate_bytes(op, device->dtype_size)),
+                                                 thread_each(op->count / WIDE), *op);
+    };
+    if (op->from_dtype) {
+        with_dtype(device, launch_from);
+    } else {
+        launch_from(float{});
+    }
 }
 
 void gpu_sum_squares(Device *device, double *sum, const float *values, int64_t count) {

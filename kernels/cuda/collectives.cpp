@@ -1,4 +1,4 @@
-/* All-reduce, reduce and broadcast between ranks, through NCCL, on a stream of their own.
+/* Collectives between ranks, through NCCL, on a stream of their own.
 
    A collective whose peer has gone never ends. So the communicator does not block, and once there is one the host
    polls, and aborts it on an error or when the other ranks are given up. */
@@ -15,6 +15,7 @@ static_assert(sizeof(ncclUniqueId) == COMM_ID_BYTES);
 
 struct Collectives {
     ncclComm_t communicator;
+    int rank;
     cudaStream_t stream;
     cudaEvent_t ready; /* The compute stream has made a group's operands. */
     cudaEvent_t done;  /* The last group has ended. */
@@ -59,11 +60,39 @@ bool complete(Gpu *gpu, ncclResult_t status) {
     return !gpu->failed;
 }
 
+/* NCCL counts elements, of these types. */
+struct Elements {
+    ncclDataType_t type;
+    size_t size;
+};
+
+Elements elements_of(CollectiveKind kind) {
+    switch (kind) {
+    case REDUCE_DOUBLES: return {.type = ncclFloat64, .size = sizeof(double)};
+    case REDUCE_FLOATS:
+    case REDUCE_SCATTER_FLOATS: return {.type = ncclFloat32, .size = sizeof(float)};
+    case REDUCE_BF16:
+    case REDUCE_SCATTER_BF16: return {.type = ncclBfloat16, .size = sizeof(uint16_t)};
+    default: return {.type = ncclUint8, .size = 1};
+    }
+}
+
 ncclResult_t queue(const Collectives &own, const Collective &op) {
-    if (op.kind == BROADCAST_BYTES)
-        return nccl.Broadcast(op.data, op.data, op.bytes, ncclUint8, op.root, own.communicator, own.stream);
-    const ncclDataType_t type = op.kind == REDUCE_DOUBLES ? ncclFloat64 : ncclFloat32;
-    const size_t count = op.bytes / (op.kind == REDUCE_DOUBLES ? sizeof(double) : sizeof(float));
+    if (op.bytes == 0) return ncclSuccess; /* Some versions of NCCL hang on an empty send. */
+    const auto [type, size] = elements_of(op.kind);
+    const size_t count = op.bytes / size;
+    switch (op.kind) {
+    case REDUCE_SCATTER_FLOATS:
+    case REDUCE_SCATTER_BF16: {
+        void *own_shard = static_cast<char *>(op.data) + own.rank * op.bytes;
+        return nccl.ReduceScatter(op.data, own_shard, count, type, ncclSum, own.communicator, own.stream);
+    }
+    case ALL_GATHER_BYTES: return nccl.AllGather(op.from, op.data, count, type, own.communicator, own.stream);
+    case BROADCAST_BYTES: return nccl.Broadcast(op.data, op.data, count, type, op.root, own.communicator, own.stream);
+    case SEND_BYTES: return nccl.Send(op.data, count, type, op.root, own.communicator, own.stream);
+    case RECEIVE_BYTES: return nccl.Recv(op.data, count, type, op.root, own.communicator, own.stream);
+    default: break;
+    }
     if (op.root == EVERY_RANK)
         return nccl.AllReduce(op.data, op.data, count, type, ncclSum, own.communicator, own.stream);
     return nccl.Reduce(op.data, op.data, count, type, ncclSum, op.root, own.communicator, own.stream);
@@ -115,6 +144,7 @@ bool gpu_comm_init(Device *device, const Communicator *comm, Error *err) {
     Gpu *gpu = gpu_of(device);
     if (!collectives_load(err)) return false;
     gpu->collectives = std::make_shared<Collectives>();
+    gpu->collectives->rank = comm->rank;
     gpu->collectives->given_up = comm->given_up;
     if (open_stream(gpu) && open_communicator(gpu, comm)) return true;
     *err = gpu->failure;
@@ -124,6 +154,7 @@ bool gpu_comm_init(Device *device, const Communicator *comm, Error *err) {
 void gpu_start_collectives(Device *device, const Collective *collectives, int64_t count) {
     Gpu *gpu = gpu_of(device);
     Collectives &own = *gpu->collectives;
+    if (count == 0) return;
     graph_break(gpu);
     if (gpu->failed) return;
     if (!gpu_check(gpu, cudaEventRecord(own.ready, gpu->stream), "a collective")) return;

@@ -157,6 +157,7 @@ void gpu_attention_backward(Device *, const Attention *, const AttentionGrad *);
 void gpu_attention_cached(Device *, const Attention *, const KVCache *);
 void gpu_head_loss(Device *, const Head *, const HeadLoss *);
 void gpu_head_logits(Device *, const Head *, float *logits);
+void gpu_accumulate(Device *, const Accumulate *);
 void gpu_sum_squares(Device *, double *sum, const float *values, int64_t count);
 void gpu_adamw(Device *, const AdamW *);
 void gpu_muon(Device *, const Muon *);

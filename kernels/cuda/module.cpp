@@ -100,6 +100,7 @@ const DeviceOps OPS = {
     .attention_cached = gpu_attention_cached,
     .head_loss = gpu_head_loss,
     .head_logits = gpu_head_logits,
+    .accumulate = gpu_accumulate,
     .sum_squares = gpu_sum_squares,
     .adamw = gpu_adamw,
     .muon = gpu_muon,

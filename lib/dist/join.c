@@ -137,11 +137,18 @@ static bool open_device_of_rank(Ranks *ranks, const DeviceOptions *options, Erro
     return open_device(ranks, *options, local_size, err);
 }
 
+/* For what the ranks must tell each other before their devices have a communicator. */
+static bool run_by_mpi(const Ranks *ranks, const Collective *collective, Error *err) {
+    ranks->mpi->start_collectives(collective, 1);
+    ranks->mpi->await_collectives();
+    return ranks->mpi->check(err);
+}
+
 /* Under --device auto, a rank that finds no GPU takes the CPU, and could never join the others' NCCL. */
 static bool check_same_device_kind(Ranks *ranks, Error *err) {
     double on_gpus = ranks->kind == DEVICE_CUDA;
     const Collective sum = {.kind = REDUCE_DOUBLES, .root = EVERY_RANK, .data = &on_gpus, .bytes = sizeof on_gpus};
-    if (!ranks->mpi->collective(&sum, err)) return false;
+    if (!run_by_mpi(ranks, &sum, err)) return false;
     if (on_gpus == 0 || on_gpus == ranks->world_size) return true;
     ranks->failed_together = true;
     return fail(err, "only %.0f of the %d ranks found a GPU; --device cuda says why", on_gpus, ranks->world_size);
@@ -155,7 +162,7 @@ static bool share_unique_id(Ranks *ranks, Communicator *comm, Error *err) {
         return rendezvous_share_id(ranks->folder.text, &ranks->launch, comm, err);
     }
     const Collective broadcast = {.kind = BROADCAST_BYTES, .root = 0, .data = comm->id, .bytes = sizeof comm->id};
-    return ranks->mpi->collective(&broadcast, err) && check_same_device_kind(ranks, err);
+    return run_by_mpi(ranks, &broadcast, err) && check_same_device_kind(ranks, err);
 }
 
 /* It ends with a first all-reduce, so that a broken network shows now and not in a step. */

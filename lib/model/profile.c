@@ -98,6 +98,7 @@ static void tally(Profile *profile, const char *name, Cost cost, Start start) {
     X(attention_backward, (const Attention *op, const AttentionGrad *grad), (op, grad), \
       cost_of_attention_backward(device, op)) \
     X(head_loss, (const Head *op, const HeadLoss *loss), (op, loss), cost_of_head_loss(device, op, loss)) \
+    X(accumulate, (const Accumulate *op), (op), ((Cost){.bytes = (double)accumulate_bytes(op, device->dtype_size)})) \
     X(sum_squares, (double *sum, const float *values, int64_t count), (sum, values, count), \
       ((Cost){.bytes = (double)count * sizeof *values})) \
     X(adamw, (const AdamW *op), (op), cost_of_adamw(device, op)) \

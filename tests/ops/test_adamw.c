@@ -1,7 +1,30 @@
-/* The gradient's norm and AdamW against the reference. */
+/* Accumulating gradients, their norm and AdamW against the reference. */
 #include "tests/ops/driver.h"
 #include "tests/ops/harness.h"
 #include "tests/ops/reference.h"
+
+static void check_accumulate(Accumulate op) {
+    if (!begin_case("accumulate: %ld values, from_dtype %d, overwrites %d", op.count, op.from_dtype, op.overwrites))
+        return;
+    Array from = op.from_dtype ? random_tensor(op.count, 1) : random_floats(op.count, 1);
+    Array to = op.overwrites ? output_floats(op.count) : random_floats(op.count, 1);
+    op.to = to.on_device;
+    op.from = from.on_device;
+    device->ops->accumulate(device, &op);
+    for (int64_t i = 0; i < op.count; i++) to.host[i] = (float)(to.host[i] + from.host[i]);
+    expect_matches(to, 0);
+    expect_matches(from, 0);
+    end_case();
+}
+
+static void accumulate_adds_or_copies_floats_and_the_dtype(void **state) {
+    for (int64_t count = 128; count <= 128L * 257; count *= 257) {
+        check_accumulate((Accumulate){.count = count});
+        check_accumulate((Accumulate){.count = count, .overwrites = true});
+        check_accumulate((Accumulate){.count = count, .from_dtype = true});
+        check_accumulate((Accumulate){.count = count, .from_dtype = true, .overwrites = true});
+    }
+}
 
 static void check_sum_of_squares(int64_t count) {
     if (!begin_case("sum_squares: %ld values", count)) return;
@@ -122,6 +145,7 @@ static void adamw_keeps_a_non_finite_gradient_from_the_weights(void **state) {
 }
 
 static const struct CMUnitTest TESTS[] = {
+    cmocka_unit_test(accumulate_adds_or_copies_floats_and_the_dtype),
     cmocka_unit_test(sum_of_squares_matches),
     cmocka_unit_test(adamw_clips_decays_by_span_and_clears_the_gradients),
     cmocka_unit_test(adamw_decays_cautiously_only_what_the_update_shrinks),

@@ -13,8 +13,10 @@ mpi:
 else
 mpi: $(MPI_MODULE)
 
-$(MPI_MODULE): kernels/cpu/mpi/module.c kernels/cpu/mpi.h kernels/ops.h $(LIBRARY)
+# Below -O3, gcc leaves the sums over the ranks unvectorised.
+$(MPI_MODULE): $(wildcard kernels/cpu/mpi/*.[ch]) kernels/cpu/mpi.h kernels/ops.h $(LIBRARY)
 	@mkdir -p $(@D)
 	@echo "link $@"
-	@$(MPICC) $(LANGUAGE) -isystem $(MPI_INCLUDE) $(WARNINGS) $(CFLAGS) $(SANITIZE) -fPIC -shared -Wl,--exclude-libs,ALL -o $@ $< $(LIBRARY)
+	@$(MPICC) $(LANGUAGE) -isystem $(MPI_INCLUDE) $(WARNINGS) $(CFLAGS) -O3 $(SANITIZE) -pthread -fPIC -fvisibility=hidden \
+	    -shared -Wl,--exclude-libs,ALL -o $@ $(filter %.c,$^) $(LIBRARY)
 endif

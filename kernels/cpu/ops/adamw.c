@@ -1,4 +1,4 @@
-/* The passes over all parameters: making the working weights, the gradient's norm, and the AdamW update. */
+/* The passes over all parameters: making the working weights, accumulating gradients, their norm, and AdamW. */
 #include "kernels/cpu/ops/kernels.h"
 
 enum { SUM_PARTS = 256, SUM_RUN = 1024, UPDATE_STRIDE = 1 << 15 };
@@ -15,6 +15,19 @@ static void cast_range(const void *context, int64_t begin, int64_t end) {
 
 void cpu_to_dtype(Device *device, void *to, const float *floats, int64_t count) {
     if (to != floats) cpu_run_ranges(device, count, UPDATE_STRIDE, cast_range, &(Cast){.to = to, .floats = floats});
+}
+
+static void accumulate_range(const void *context, int64_t begin, int64_t end) {
+    const Accumulate op = *(const Accumulate *)context;
+    for (int64_t i = begin; i < end; i += LANES) {
+        Vec sum = op.from_dtype ? dtype_load(op.from, i, LANES) : vec_load((const float *)op.from + i);
+        if (!op.overwrites) sum += vec_load(op.to + i);
+        vec_store(op.to + i, sum);
+    }
+}
+
+void cpu_accumulate(Device *device, const Accumulate *op) {
+    cpu_run_ranges(device, op->count, UPDATE_STRIDE, accumulate_range, op);
 }
 
 typedef struct {

@@ -29,6 +29,7 @@
 #define cpu_head_loss PER_ISA(cpu_head_loss)
 #define cpu_head_logits PER_ISA(cpu_head_logits)
 #define cpu_head_workspace PER_ISA(cpu_head_workspace)
+#define cpu_accumulate PER_ISA(cpu_accumulate)
 #define cpu_sum_squares PER_ISA(cpu_sum_squares)
 #define cpu_adamw PER_ISA(cpu_adamw)
 #define cpu_qk_norm PER_ISA(cpu_qk_norm)
@@ -57,6 +58,7 @@ void cpu_attention_backward(Device *device, const Attention *op, const Attention
 void cpu_attention_cached(Device *device, const Attention *op, const KVCache *cache);
 void cpu_head_loss(Device *device, const Head *op, const HeadLoss *loss);
 void cpu_head_logits(Device *device, const Head *op, float *logits);
+void cpu_accumulate(Device *device, const Accumulate *op);
 void cpu_sum_squares(Device *device, double *sum, const float *values, int64_t count);
 void cpu_adamw(Device *device, const AdamW *op);
 void cpu_qk_norm(Device *device, const QkNorm *op);

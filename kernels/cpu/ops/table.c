@@ -36,6 +36,7 @@ const DeviceOps PER_ISA(cpu_ops) = {
     .attention_cached = cpu_attention_cached,
     .head_loss = cpu_head_loss,
     .head_logits = cpu_head_logits,
+    .accumulate = cpu_accumulate,
     .sum_squares = cpu_sum_squares,
     .adamw = cpu_adamw,
     .qk_norm = cpu_qk_norm,
