@@ -120,6 +120,11 @@ $(BUILD)/tests/grades: $(BUILD)/obj/tests/reference/grades.o $(LIBRARY)
 	@mkdir -p $(@D)
 	@$(LINK) -o $@ $^ $(LIBS)
 
+test-programs: $(BUILD)/tests/mpi-ranks
+$(BUILD)/tests/mpi-ranks: $(BUILD)/obj/tests/cli/mpi_ranks.o $(LIBRARY)
+	@mkdir -p $(@D)
+	@$(LINK) -o $@ $^ $(LIBS)
+
 test-programs: $(BUILD)/tests/meanwhile.so
 $(BUILD)/tests/faults.so $(BUILD)/tests/meanwhile.so: $(BUILD)/tests/%.so: tests/cli/%.c
 	@mkdir -p $(@D)
