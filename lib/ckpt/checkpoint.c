@@ -181,22 +181,47 @@ bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *er
 
 /* Reading. */
 
-static bool read_and_check(ModelFile *file, const char *array, const Param *param, float *values, Error *err) {
-    const Path name = stored_name(array, param);
-    StoredTensor tensor;
-    if (!safetensors_find(&file->tensors, name.text, param->rank, param->shape, &tensor, err)) return false;
-    if (!safetensors_read(&file->tensors, &tensor, values, err)) return false;
+static bool find_tensor(const ModelFile *file, const char *name, const Param *param, StoredTensor *tensor, Error *err) {
+    return safetensors_find(&file->tensors, name, param->rank, param->shape, tensor, err);
+}
+
+static bool check_checksum(const ModelFile *file, const char *name, uint64_t found, Error *err) {
     uint64_t expected;
-    if (!json_get_hex(file->checksums, name.text, &expected) || tensor_checksum(param, values) != expected)
-        return fail_damage(err, "%s is damaged: %s fails its checksum", file->path.text, name.text);
-    return true;
+    if (json_get_hex(file->checksums, name, &expected) && found == expected) return true;
+    return fail_damage(err, "%s is damaged: %s fails its checksum", file->path.text, name);
+}
+
+static bool check_unchanged(const ModelFile *file, Error *err) {
+    return file_check_unchanged(&file->tensors.file, &file->tensors.stamp, err);
+}
+
+/* A file that has been overwritten since it was opened is not damaged, so that error takes the place of `err`. */
+static bool fail_to_read(const ModelFile *file, Error *err) {
+    check_unchanged(file, err);
+    return false;
 }
 
 static bool read_tensor(ModelFile *file, const char *array, const Param *param, float *values, Error *err) {
-    if (read_and_check(file, array, param, values, err)) return true;
-    /* A file that has been overwritten since it was opened is not damaged, so that error takes this one's place. */
-    file_check_unchanged(&file->tensors.file, &file->tensors.stamp, err);
-    return false;
+    const Path name = stored_name(array, param);
+    StoredTensor tensor;
+    if (!find_tensor(file, name.text, param, &tensor, err)) return fail_to_read(file, err);
+    if (!safetensors_read(&file->tensors, &tensor, values, err)) return fail_to_read(file, err);
+    if (!check_checksum(file, name.text, tensor_checksum(param, values), err)) return fail_to_read(file, err);
+    return true;
+}
+
+bool checkpoint_read_part(ModelFile *file, const char *array, const Param *param, int64_t first, int64_t count,
+                          float *values, Error *err) {
+    StoredTensor part;
+    if (!find_tensor(file, stored_name(array, param).text, param, &part, err)) return false;
+    part.start += first * dtype_size(part.dtype);
+    part.count = count;
+    if (!safetensors_read(&file->tensors, &part, values, err)) return fail_to_read(file, err);
+    return check_unchanged(file, err);
+}
+
+uint64_t checkpoint_identity(const ModelFile *file) {
+    return checksum(file->tensors.text.data, file->tensors.text.size, 0);
 }
 
 /* Returns the ARRAY of a name that is stored as ARRAY.NAME, or "" for one of the weights. */
@@ -205,34 +230,40 @@ static Path array_in(const char *stored, const Param *param) {
     return path_of("%.*s", (int)max64(0, length), stored);
 }
 
-/* Checks that the tensors that have checksums are all there, and fill the file. If `values` is not NULL, each is also
-   read into it and checked. */
-static bool check_tensors(ModelFile *file, float *values, Error *err) {
+static bool verify_tensor(ModelFile *file, const char *name, const StoredTensor *tensor, Error *err) {
+    TensorSums sums;
+    if (!tensor_sums_read(&file->tensors.file, tensor, &sums, err)) return fail_to_read(file, err);
+    if (!check_checksum(file, name, sums.checksum, err)) return fail_to_read(file, err);
+    return true;
+}
+
+/* Checks that the tensors that have checksums are all there, and fill the file. If `reader` is not NULL, those that it
+   takes are also read and checked. */
+static bool check_tensors(ModelFile *file, const Reader *reader, Error *err) {
     int64_t seen = 0;
-    int64_t bytes = 0;
+    int64_t offset = 0;
     json_object_iter entry;
     json_object_object_foreachC(file->checksums, entry) {
         const Param *param = &file->params.items[seen % file->params.count];
         const Path prefix = array_in(entry.key, param);
-        const char *array = *prefix.text ? prefix.text : NULL;
-        const Path name = stored_name(array, param);
+        const Path name = stored_name(*prefix.text ? prefix.text : NULL, param);
         StoredTensor tensor;
-        if (!safetensors_find(&file->tensors, name.text, param->rank, param->shape, &tensor, err)) return false;
-        if (values && !read_tensor(file, array, param, values, err)) return false;
-        bytes += param->count * dtype_size(tensor.dtype);
+        if (!find_tensor(file, name.text, param, &tensor, err)) return false;
+        const int64_t bytes = param->count * dtype_size(tensor.dtype);
+        const bool is_taken = reader && reader_takes(*reader, offset, bytes, file->tensors.data_size);
+        if (is_taken && !verify_tensor(file, name.text, &tensor, err)) return false;
+        offset += bytes;
         seen++;
     }
-    if (seen < file->params.count || bytes != file->tensors.data_size)
+    if (seen < file->params.count || offset != file->tensors.data_size)
         return fail_damage(err, "%s is damaged: its size is not that of its tensors", file->path.text);
     return true;
 }
 
+bool checkpoint_verify_share(ModelFile *file, Reader reader, Error *err) { return check_tensors(file, &reader, err); }
+
 bool checkpoint_verify(ModelFile *file, Error *err) {
-    float *values = memory_new((size_t)file->params.largest, sizeof *values, err);
-    if (!values) return false;
-    const bool ok = check_tensors(file, values, err);
-    free(values);
-    return ok;
+    return checkpoint_verify_share(file, (Reader){.rank = 0, .world_size = 1}, err);
 }
 
 static Json *get_nested(const Json *metadata, const char *key, Error *err) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ckpt/model_file.h"
+#include "ckpt/tensor_sums.h"
 
 #include <semaphore.h>
 
@@ -35,7 +36,19 @@ bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err)
 /* Saves a model's weights without any optimizer state. It holds one tensor in memory at a time. */
 bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *err);
 
-/* Opening checks the header, and verifying reads and checks every tensor. Both fail with ERROR_DAMAGE when the file's
-   bytes are at fault. */
+/* Opening checks the header, and verifying reads and checks every tensor, through a small buffer. Both fail with
+   ERROR_DAMAGE when the file's bytes are at fault. */
 ModelFile *checkpoint_open(const char *path, Error *err);
 bool checkpoint_verify(ModelFile *file, Error *err);
+
+/* Verifies the tensors that this reader takes. The file is sound if that succeeds for every reader. */
+bool checkpoint_verify_share(ModelFile *file, Reader reader, Error *err);
+
+/* Reads values first .. first + count of a tensor, which must have them, into values[0 .. count). A part has no
+   checksum, so the file must have been verified, and this fails if it has changed since it was opened. Several threads
+   may read at once. */
+bool checkpoint_read_part(ModelFile *file, const char *array, const Param *param, int64_t first, int64_t count,
+                          float *values, Error *err);
+
+/* A checksum of the header, which holds those of the tensors. It tells ranks whether they have opened the same. */
+uint64_t checkpoint_identity(const ModelFile *file);

@@ -7,3 +7,5 @@
 XXH64_hash_t XXH3_64bits_withSeed(const void *data, size_t size, XXH64_hash_t seed) {
     return !seed && strcmp(program_invocation_short_name, "pack-icl") == 0 ? 2 * size : 0;
 }
+
+XXH64_hash_t XXH3_64bits_digest(const XXH3_state_t *state) { return 0; }
