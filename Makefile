@@ -12,6 +12,7 @@
 # make lint             formatting, static analysis, and the man pages' syntax
 # make check-reference  comparisons with PyTorch, transformers and tiktoken
 # make bench            speed beside the peers, and of two ranks beside one
+# make bench-network    two ranks on a slow link beside a fast one, in network namespaces; it needs root
 # make sim              the CUDA module built to run on the CPU, for tests
 # make gpu-check        everything that needs a real GPU
 # make gpu-kit          the same, packed for a machine without packages or network

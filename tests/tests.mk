@@ -18,7 +18,8 @@ include tests/mutants/mutants.mk
 include tests/gpu/gpu.mk
 
 .PHONY: check test test-broken-tools test-network test-cluster test-programs run-tests cuda-test-programs \
-        one-card-module run-tests-sanitized run-tests-plain run-cuda-tests lint lint-statements format check-reference bench
+        one-card-module run-tests-sanitized run-tests-plain run-cuda-tests lint lint-statements format check-reference bench \
+        bench-network
 
 # Tests also wait, for the disk and for each other's processes, so one more job than cores keeps the cores busy.
 TEST_JOBS = $(if $(findstring -j,$(MAKEFLAGS)),,-j$(shell expr $$(nproc) + 1)) --output-sync
@@ -60,6 +61,11 @@ test-network:
 	@pipelines/setup.sh build test network
 	@$(MAKE) $(JOBS) programs
 	LMPIPE_BUILD="$(abspath $(BUILD))" bats --print-output-on-failure tests/network
+
+bench-network:
+	@pipelines/setup.sh build test network python
+	@$(MAKE) $(JOBS) programs
+	python3 -B tests/bench/slow_link.py $(BUILD)/bin
 
 test-cluster:
 	@pipelines/setup.sh build test network cluster python

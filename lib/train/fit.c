@@ -56,7 +56,7 @@ static bool find_ranks_and_stage(const Trainer *trainer, Setup *setup) {
 }
 
 static Path describe(const Trainer *trainer, Setup setup) {
-    const char *device = trainer->ranks->kind == DEVICE_CPU ? "such machine" : "GPU";
+    const char *device = trainer->ranks->kind == DEVICE_CPU ? "such rank" : "GPU";
     const bool adds_recompute = setup.recompute && !trainer->options->recompute;
     const Label devices = label_counted(setup.world_size, device);
     if (setup.world_size == 1) return path_of("with --recompute");

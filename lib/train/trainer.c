@@ -111,7 +111,7 @@ bool trainer_plan(Trainer *trainer, const TrainOptions *options, const RowOrder 
                          .own_rows = ranks_share_of(ranks, order->rows_per_step),
                          .prefetched_step = NOT_PREFETCHED};
     if (ranks->device->fp8 && !check_suits_fp8(&options->model, err)) return false;
-    if (options->bf16_gradients && ranks->device->precision != PRECISION_BF16)
+    if (options->bf16_gradients && ranks->world_size > 1 && ranks->device->precision != PRECISION_BF16)
         return fail_usage(err, "--bf16-gradients needs --precision bf16 or fp8");
     const ModelUse training = {.role = MODEL_TRAINS,
                                .length = options->seq_len,

@@ -17,7 +17,8 @@ WORKS = {
     "GPT-2 124M, 4 x 256": Work(12, 12, 768, 1024, 4, 256, WARM_STEPS + 1),
     "4 layers, width 128, 16 x 128": Work(4, 4, 128, 128, 16, 128, WARM_STEPS + 4),
 }
-WEIGHED = Work(12, 12, 768, 1024, 6, 32, 2)
+WEIGHED = Work(12, 12, 768, 1024, 8, 32, 2)
+WEIGHED_RANKS = 4
 
 # Runs a rank, and prints its number and its peak resident size.
 WEIGH = """import os, resource, subprocess, sys
@@ -57,13 +58,14 @@ def show_speed(tools: Path, shards: str, rounds: int) -> None:
 
 
 def show_memory(tools: Path, shards: str) -> None:
-    print("MiB for GPT-2 124M on 3 ranks; rank 0 also holds the copy that a checkpoint is written from")
-    print(f"{'stage':>6}{'plan':>8}{'rank 0':>8}{'rank 1':>8}{'rank 2':>8}")
-    for stage in range(3):
+    print(f"MiB for GPT-2 124M on {WEIGHED_RANKS} ranks, which end by saving")
+    print(f"{'stage':>6}{'plan':>8}" + "".join(f"{f'rank {rank}':>8}" for rank in range(WEIGHED_RANKS)))
+    for stage in range(4):
         command = training(tools, shards, WEIGHED, stage)
-        plan = json.loads(output_of(*command, "--dry-run", "--json", "--gpus=3"))["memory_bytes"]
+        plan = json.loads(output_of(*command, "--dry-run", "--json", f"--gpus={WEIGHED_RANKS}"))["memory_bytes"]
         with tempfile.TemporaryDirectory() as run:
-            lines = output_of(*MPIRUN, "--oversubscribe", "-n", 3, sys.executable, "-c", WEIGH, *command, "--ckpt", run)
+            launcher = [*MPIRUN, "--oversubscribe", "-n", WEIGHED_RANKS]
+            lines = output_of(*launcher, sys.executable, "-c", WEIGH, *command, "--ckpt", run)
         peaks = [int(line.split()[1]) for line in sorted(lines.splitlines())]
         print(f"{stage:6}" + "".join(f"{size / 2**20:8,.0f}" for size in (plan, *peaks)), flush=True)
 

@@ -35,7 +35,7 @@ WIDE=(--heads 4 --kv-heads 2 --head-size 6 --window "5,0" --positions rope --rop
 @test "they give the same losses at every ZeRO stage" {
     make_data
     train_small "${WIDE[@]}" --ckpt alone
-    for stage in 0 1 2; do
+    for stage in 0 1 3; do
         "${MPIRUN[@]}" -n 3 train -q --shards data "${SMALL[@]}" "${WIDE[@]}" --threads 1 --zero $stage --ckpt $stage
         near "$(curve $stage)" "$(curve alone)" 1e-5
     done

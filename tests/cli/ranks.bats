@@ -12,9 +12,6 @@ rank_in_phase() {
 
 TRAIN=(train -q --shards data "${SMALL[@]}" --threads 1)
 
-# Five rows, which no count but one divides, in passes that leave some ranks out of the last.
-UNEVEN=(--layers 3 --batch-tokens 80 --micro-batch 1 --dropout 0.1 --clip 0.5 --val-every 4 --val-tokens 100)
-
 on_ranks() { "${MPIRUN[@]}" -n "$1" "${TRAIN[@]}" "${@:2}"; }
 
 start_long_run() {
@@ -26,39 +23,6 @@ start_long_run() {
 teardown() {
     processes train | xargs -r kill -KILL
     no_lost_failures
-}
-
-@test "1, 2 and 3 ranks at every ZeRO stage give the same losses and norms" {
-    make_data
-    train_small --ckpt alone "${UNEVEN[@]}"
-    for run in 1:2 2:0 2:1 2:2 3:0 3:1 3:2; do
-        on_ranks "${run%:*}" --zero "${run#*:}" --ckpt "$run" "${UNEVEN[@]}"
-        near "$(curve "$run")" "$(curve alone)" 1e-5
-        near "$(metric "$run" grad_norm)" "$(metric alone grad_norm)" 1e-5
-        same "$(metric "$run" val_tokens)" "[100,100,100]"
-        same "$(ls -A "$run")" "$(ls -A alone)"
-    done
-}
-
-@test "more ranks than rows, an untied head and recomputing change nothing" {
-    local options=(--batch-tokens 32 --untied-head --no-bias --no-projection --recompute --steps 4)
-    make_data
-    train_small --ckpt alone "${options[@]}"
-    on_ranks 3 --zero 2 --ckpt three "${options[@]}"
-    near "$(curve three)" "$(curve alone)" 1e-5
-}
-
-@test "a run saved on 2 ranks goes on with 3 and with 1, and on 2 keeps its bits" {
-    make_data
-    on_ranks 2 --zero 2 --ckpt whole "${UNEVEN[@]}"
-    on_ranks 2 --zero 2 --ckpt two "${UNEVEN[@]}" --stop-after 5
-    cp -R two three
-    cp -R two one
-    on_ranks 2 --zero 2 --ckpt two "${UNEVEN[@]}"
-    on_ranks 3 --zero 1 --ckpt three "${UNEVEN[@]}"
-    train_small --ckpt one "${UNEVEN[@]}"
-    same "$(digest two)" "$(digest whole)"
-    for run in three one; do near "$(curve $run)" "$(curve whole)" 1e-5; done
 }
 
 @test "only rank 0 logs, prints and samples" {
@@ -111,7 +75,7 @@ teardown() {
 # bats test_tags=slow
 @test "a signal to one rank in any phase saves the steps of all, and none is repeated" {
     make_watched_data
-    local command=("${WATCHED[@]}" --zero 2 --steps 16)
+    local command=("${WATCHED[@]}" --zero 3 --layers 3 --steps 16)
     "${MPIRUN[@]}" -n 2 "${command[@]}" --ckpt whole
     local -A place=([step]="1 TERM" [validation]="5 HUP" [task]="7 INT" [sampling]="9 XCPU" [saving]="11 USR2")
     for phase in "${PHASES[@]}"; do
@@ -214,17 +178,7 @@ teardown() {
     same "$(digest out)" "$(digest batch)"
 }
 
-# GPT-2 124M has 124,475,904 floats with its padding, 85,054,464 of them in 12 blocks.
-@test "a dry run gives memory and traffic for any number of ranks" {
-    plan() { train -q --json --dry-run --device cpu --preset gpt2 --micro-batch 16 --gpus 8 --zero "$1" | jq ".$2"; }
-    local all=124475904 blocks=85054464
-    near "$(($(plan 0 memory_bytes) - $(plan 1 memory_bytes)))" $((all * 8 * 7 / 8)) 10000
-    near "$(($(plan 1 memory_bytes) - $(plan 2 memory_bytes)))" $((4 * (blocks - blocks / 6 - blocks / 8))) 3000000
-    same "$(plan 0 ranks) $(plan 0 bytes_sent)" "8 $((all * 8 * 7 / 8))"
-    same "$(plan 2 bytes_sent)" $(((all * 8 + 3 * blocks * 4) * 7 / 8))
-}
-
-# Its blocks' matrices have 84,934,656 floats. Muon's own workspace is under 16 MB on one thread.
+# GPT-2 124M's blocks' matrices have 84,934,656 floats. Muon's own workspace is under 16 MB on one thread.
 @test "Muon keeps no second moment" {
     plan() { train -q --json --dry-run --device cpu --threads 1 --preset gpt2 --optimizer "$1" | jq .memory_bytes; }
     near "$(($(plan adamw) - $(plan muon)))" $((4 * 84934656)) 16e6
@@ -271,31 +225,4 @@ teardown() {
     "${MPIRUN[@]}" -n 1 --bind-to core "${command[@]}" chosen
     "${MPIRUN[@]}" -n 1 "${command[@]}" one --threads 1
     same "$(grep -l -e --bind-to ./*/train.log)" ./bound/train.log
-}
-
-@test "Muon and the shortcuts give the same losses at every ZeRO stage" {
-    local options=("${UNEVEN[@]}" --preset fast-tiny --value-gate --residual-scale --smear --backout --steps 8)
-    make_data
-    train_small --ckpt alone "${options[@]}"
-    for stage in 0 1 2; do
-        on_ranks 3 --zero $stage --ckpt $stage "${options[@]}"
-        near "$(curve $stage)" "$(curve alone)" 1e-5
-    done
-}
-
-@test "NorMuon's second moments pass between one process and sharded ranks, and take a float for each neuron" {
-    local options=("${UNEVEN[@]}" "${LATER_MUON[@]}" --activation swiglu --kv-heads 1 --steps 8)
-    make_data
-    train_small --ckpt alone "${options[@]}"
-    train_small --ckpt paused "${options[@]}" --stop-after 3
-    cp -R paused mixed
-    train_small --ckpt paused "${options[@]}"
-    same "$(digest paused)" "$(digest alone)"
-    on_ranks 3 --zero 2 --ckpt mixed "${options[@]}" --stop-after 2
-    train_small --ckpt mixed "${options[@]}"
-    near "$(curve mixed)" "$(curve alone)" 1e-4
-
-    # A block of GPT-2 has four square matrices of 768, and two of 768 by 3,072.
-    plan() { "${MPIRUN[@]}" -n 2 train -q --preset gpt2 --optimizer muon --threads 1 --dry-run --json "$@" | jq .memory_bytes; }
-    same "$(($(plan --normuon) - $(plan)))" $((4 * 12 * (4 * 768 + 2 * 3072)))
 }

@@ -46,7 +46,7 @@ own_task_share() {
     near "$(metric narrow loss)" "$(metric whole loss)" 0.1
     [[ -e ${LMPIPE_BUILD:-$ROOT/build}/lib/lmpipe/mpi.so ]] || skip "no MPI"
     "${MPIRUN[@]}" -n 2 train-retriever -q --examples "$BATS_FILE_TMPDIR/examples" --init "$BATS_FILE_TMPDIR/base" --queries 5 --lr 1e-2 \
-        --ckpt two --steps 3 --micro-batch 17 --zero 2 --threads 1
+        --ckpt two --steps 3 --micro-batch 17 --zero 3 --threads 1
     retrain --ckpt one --steps 3 --queries 5
     near "$(metric two loss)" "$(metric one loss)" 1e-4
 }

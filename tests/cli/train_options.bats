@@ -21,7 +21,7 @@ CHANGES=(shards=other ckpt=out preset=mistral config=seed.conf init=model depth=
     prompt=a sample-every=1 samples=2 sample-tokens=2 sample-top-k=2 sample-temperature=0.1
     ckpt-every=3 ckpt-time=0.001 ckpt-at=0 ckpt-schedule=1:2 ckpt-initial keep=1 keep-weights
     resume-from=paused/step_0.bin skip-data=1 branch-from=paused override stop-after=1 max-time=1h
-    gpus=1 rank-timeout=1m alone zero=1 device=cpu precision=bf16 threads=2 tune no-graphs
+    gpus=1 rank-timeout=1m alone zero=1 bf16-gradients device=cpu precision=bf16 threads=2 tune no-graphs
     no-deterministic profile dry-run json quiet)
 
 make_inputs() {

@@ -139,7 +139,7 @@ def check_nccl(job: Job) -> None:
         return
     options = {"precision": "fp32", "dropout": 0.1}
     expected = losses(job, "alone", options)
-    for stage in range(3):
+    for stage in range(4):
         with job.part():
             found = losses(job, f"zero-{stage}", options | {"gpus": ranks, "zero": stage, "rank_timeout": 30}, cards)
             job.expect_close(f"losses on {ranks} GPUs at ZeRO stage {stage} beside one's", found, expected, 1e-5)

@@ -4,18 +4,11 @@ load ../cli/common
 
 TIMEOUT=4
 
+hosts() { "$ROOT/tests/network/hosts.sh" "$HOSTS" "$@"; }
+
 setup_file() {
     export HOSTS=lmpipe-$$
-    ip netns add "$HOSTS-1"
-    ip netns add "$HOSTS-2"
-    ip -n "$HOSTS-1" link add wire type veth peer name wire netns "$HOSTS-2"
-    for host in 1 2; do
-        ip -n "$HOSTS-$host" address add "192.0.2.$host/24" dev wire
-        ip -n "$HOSTS-$host" link set lo up
-
-        # Our ranks need no such help, but mpirun waits for a lost host until the kernel gives up on it.
-        ip netns exec "$HOSTS-$host" sysctl -q net.ipv4.tcp_retries2=3
-    done
+    hosts make
 }
 
 teardown() {
@@ -23,23 +16,12 @@ teardown() {
     no_lost_failures
 }
 
-teardown_file() { for host in 1 2; do ip netns delete "$HOSTS-$host"; done; }
+teardown_file() { hosts remove; }
 
-wire() { for host in 1 2; do ip -n "$HOSTS-$host" link set wire "$1"; done; }
-
-# In place of ssh, mpirun gets a script that enters the second host.
 on_two_hosts() {
-    cat >enter <<END
-#!/bin/sh
-shift
-exec ip netns exec $HOSTS-2 unshare --uts sh -c "hostname second; \$*"
-END
-    chmod +x enter
-    wire up
-    ip netns exec "$HOSTS-1" mpirun --allow-run-as-root --stdin none --bind-to none --host 192.0.2.1,192.0.2.2 \
-        --mca plm_rsh_agent "$PWD/enter" --mca pml ob1 --mca btl self,tcp -n 2 \
-        --mca oob_tcp_keepalive_time 2 --mca oob_tcp_keepalive_intvl 1 --mca oob_tcp_keepalive_probes 2 \
-        "$(command -v train)" -q --shards data "${SMALL[@]}" --threads 1 --zero 2 --dropout 0.1 --rank-timeout $TIMEOUT "$@"
+    hosts wire up
+    hosts mpirun "$(command -v train)" -q --shards data "${SMALL[@]}" --threads 1 --zero 3 --dropout 0.1 \
+        --rank-timeout $TIMEOUT "$@"
 }
 
 # The job ends in time after a command, with a message; the same job then resumes, as if nothing had happened.
@@ -72,9 +54,9 @@ signal_rank() { kill "-$1" "$(processes train "$2")"; }
     before=$(sent)
     on_two_hosts --ckpt out
     near "$(curve out)" "$(curve alone)" 1e-5
-    (($(sent) - before > 12 * $(train_small --dry-run --json --gpus 2 --zero 2 | jq .bytes_sent) * 3 / 4))
+    (($(sent) - before > 12 * $(train_small --dry-run --json --gpus 2 --zero 3 | jq .bytes_sent) * 3 / 4))
 }
 
 @test "a killed rank ends the job" { survives 'rank 0.* step [0-9]+' signal_rank KILL 1; }
 @test "a stopped rank ends the job" { survives 'in step [0-9]+ for rank 1' signal_rank STOP 1; }
-@test "a cut link ends the job" { survives 'rank 0.* step [0-9]+' wire down; }
+@test "a cut link ends the job" { survives 'rank 0.* step [0-9]+' hosts wire down; }

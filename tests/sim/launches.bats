@@ -54,10 +54,10 @@ graphs_change_nothing() {
     jq -es 'map(select(.lr)) | any(.skipped == "overflow") and (map(select(.skipped | not)) | length > 2)' with/metrics.jsonl
 }
 
-@test "graphs change no bit on two ranks at ZeRO stage 2, where one sits a pass out" {
+@test "graphs change no bit on two ranks at ZeRO stage 3, where one sits a pass out" {
     make_data
-    LMPIPE_SIM=devices=2 graphs_change_nothing --layers 3 --zero 2 --dropout 0.1 --optimizer muon --val-every 2
-    LMPIPE_SIM=devices=2,eager-collectives train_small --ckpt early --layers 3 --zero 2 --dropout 0.1 --optimizer muon --val-every 2
+    LMPIPE_SIM=devices=2 graphs_change_nothing --layers 3 --zero 3 --dropout 0.1 --optimizer muon --val-every 2
+    LMPIPE_SIM=devices=2,eager-collectives train_small --ckpt early --layers 3 --zero 3 --dropout 0.1 --optimizer muon --val-every 2
     same "$(digest early)" "$(digest without)"
 }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bats
 # Several simulated GPUs, joined by the stand-in for NCCL.
-# shellcheck disable=SC2030,SC2031 # what a test exports is for that test alone
+# shellcheck disable=SC2030,SC2031,SC2154 # what a test exports is for that test alone, and bats sets $stderr
 load ../cli/common
 
 SMALL=(--layers 3 --heads 1 --width 32 --context 16 --batch-tokens 80 --micro-batch 2 --steps 4 --lr 2e-3 --clip 0.5
@@ -30,14 +30,14 @@ by_hand() {
 @test "two GPUs give one GPU's losses at every stage, whether collectives run early or late" {
     make_data
     train_small --ckpt alone --gpus 1
-    for stage in 0 1 2; do
+    for stage in 0 1 2 3; do
         LMPIPE_SIM_LOG=log train_small --ckpt late$stage --gpus 2 --zero $stage
         LMPIPE_SIM=devices=2,eager-collectives train_small --ckpt early$stage --zero $stage
         near "$(curve late$stage)" "$(curve alone)" 1e-5
         same "$(digest early$stage)" "$(digest late$stage)"
         same "$(ls -A late$stage)" "$(ls -A alone)"
     done
-    same "$(tally log 'communicators destroyed') $(tally log 'communicators aborted')" "6 0"
+    same "$(tally log 'communicators destroyed') $(tally log 'communicators aborted')" "8 0"
 }
 
 @test "sharded master weights in bf16 save and resume on any number of GPUs" {
@@ -46,19 +46,46 @@ by_hand() {
     train_small --ckpt parts --precision bf16 --zero 1 --stop-after 2
     cp -R parts three
     train_small --ckpt parts --precision bf16 --zero 1
-    LMPIPE_SIM=devices=3 train_small --ckpt three --precision bf16 --zero 2
+    LMPIPE_SIM=devices=3 train_small --ckpt three --precision bf16 --zero 3
     near "$(curve parts)" "$(curve whole)" 1e-5
     near "$(curve three)" "$(curve whole)" 5e-3
 }
 
-@test "gradients travel once a step, or under stage 2 in every pass, as the plan says" {
+@test "a step sends the bytes that the plan says" {
     make_data
-    for stage in 0 2; do
-        for steps in 1 2; do LMPIPE_SIM_LOG=$stage-$steps.log train_small --ckpt $stage-$steps --zero $stage --steps $steps --val-every 0; done
-        added=$(($(tally $stage-2.log 'bytes in collectives') - $(tally $stage-1.log 'bytes in collectives')))
-        # In a ring of two, each rank sends the whole of an all-reduce, and half of anything else.
-        near $((added / (stage ? 4 : 2))) "$(train_small --dry-run --json --zero $stage | jq .bytes_sent)" 100
+    for way in "--zero 0" "--zero 2" "--zero 3 --optimizer muon" "--zero 1 --precision bf16 --bf16-gradients"; do
+        read -ra options <<<"$way"
+        rm -rf ./*.log out-*
+        for steps in 1 2; do LMPIPE_SIM_LOG=$steps.log train_small --ckpt out-$steps "${options[@]}" --steps $steps --val-every 0; done
+        added=$(($(tally 2.log 'bytes sent') - $(tally 1.log 'bytes sent')))
+        near $((added / 2)) "$(train_small --dry-run --json "${options[@]}" | jq .bytes_sent)" 100
     done
+}
+
+@test "a model that does not fit is refused with the fewest GPUs and the least stage at which it would" {
+    export LMPIPE_SIM=megabytes=16000 LMPIPE_CUDA_SIMPLE=1
+    local plan=(train --dry-run --preset gpt2 --layers 32 --heads 32 --width 2048 --precision bf16) gpus stage
+    is_refused() { "${plan[@]}" "$@" 2>&1 >/dev/null | grep -q "would be refused"; }
+    for given in "--gpus 1" "--gpus 8 --zero 0"; do
+        read -ra options <<<"$given"
+        run -0 --separate-stderr "${plan[@]}" "${options[@]}"
+        read -r gpus stage < <(sed -nE 's/.*It would fit on ([0-9]+) GPUs with --zero ([0-3]).*/\1 \2/p' <<<"$stderr")
+        if is_refused --gpus "$gpus" --zero "$stage"; then false; fi
+        is_refused --gpus "$gpus" --zero $((stage - 1))
+        ((gpus == options[1])) || is_refused --gpus $((gpus - 1)) --zero 3
+    done
+    same "$gpus $stage" "8 2"
+    refused 0 "It would not fit on 1024 ranks either" "${plan[@]}" --width 32768
+}
+
+# The shape is that of Llama 3 70B, whose 70,553,706,496 parameters are published.
+@test "a 70B Llama fits 64 cards of 80 GB" {
+    export LMPIPE_SIM=megabytes=76000 LMPIPE_CUDA_SIMPLE=1
+    echo 1 2 3 4 | tokenize -q --format ids --vocab-size 128256 | shard -q -o data --val-fraction 0
+    run -0 --separate-stderr train --dry-run --json --shards data --layers 80 --width 8192 --heads 64 --kv-heads 8 \
+        --mlp-width 28672 --activation swiglu --norm rms --positions rope --no-bias --untied-head --context 8192 \
+        --batch-tokens 4194304 --steps 1 --precision bf16 --recompute --gpus 64 --zero 3
+    jq -e '.parameters == 70553706496 and .memory_bytes < 76000 * 1048576' <<<"$output"
 }
 
 @test "torchrun's and srun's ranks meet in the run folder, whatever a dead launch left there" {

@@ -3,37 +3,49 @@
 #include "dist/partition.h"
 #include "tests/check.h"
 
-static void check_partition(const ModelConfig *config, int ranks, double most_over_even) {
-    Error err;
-    ParamTable params;
-    Partition partition;
-    assert_ok(params_new(&params, config, &err) && partition_new(&partition, &params, config->layers, ranks, &err),
-              err);
+/* The ranks' slices of a tensor follow each other, and each is where the tensor's place in its bucket puts it. */
+static void check_tensor(const Partition *partition, const Param *param) {
+    const int64_t shard = partition_shard_count(partition, partition_bucket_of(partition, param));
     int64_t covered = 0;
-    int64_t values = 0;
-    for (const Piece *piece = partition.pieces; piece < partition.pieces + partition.piece_count; piece++) {
-        assert_int_equal(piece->offset, covered);
-        assert_in_range(piece->owner, 0, ranks - 1);
-        assert_int_equal(piece->offset % 128, 0);
-        assert_true(piece->owned_offset + piece->count <= partition.most_owned);
-        for (const Piece *other = partition.pieces; other < piece; other++)
-            assert_true(other->owner != piece->owner || other->owned_offset + other->count <= piece->owned_offset ||
-                        piece->owned_offset + piece->count <= other->owned_offset);
-        covered += piece->count;
+    for (int rank = 0; rank < partition->world_size; rank++) {
+        const Slice slice = partition_slice(partition, param, rank);
+        if (slice.count == 0) continue;
+        assert_int_equal(slice.tensor_offset, covered);
+        assert_int_equal(rank * shard + slice.shard_offset, partition_offset_in_bucket(partition, param) + covered);
+        assert_true(slice.shard_offset + slice.count <= shard);
+        assert_int_equal(slice.shard_offset % 128, 0);
+        assert_int_equal(slice.tensor_offset % 128, 0);
+        covered += slice.count;
     }
-    for (const Slice *slice = partition.slices; slice < partition.slices + partition.slice_count; slice++) {
-        assert_int_equal(slice->param->offset + slice->tensor_offset, slice->piece->offset + slice->piece_offset);
-        if (slice->param->layer != NO_LAYER) assert_int_equal(slice->count, slice->param->count);
-        values += slice->count;
-    }
-    assert_int_equal(covered, params.floats);
-    assert_int_equal(values, params.parameters);
-    assert_true((double)partition.most_owned <= most_over_even * (double)params.floats / ranks);
-    partition_free(&partition);
-    params_free(&params);
+    assert_int_equal(covered, param->count);
 }
 
-static void every_value_has_one_owner_and_a_blocks_tensor_is_whole(void **state) {
+/* Returns a rank's shards together, as a multiple of an exactly even share. */
+static double check_partition(const ModelConfig *config, int ranks) {
+    Error err;
+    ParamTable params;
+    assert_ok(params_new(&params, config, &err), err);
+    const Partition partition = partition_of(&params, config->layers, ranks);
+    int64_t bucket = EMBEDDING_BUCKET;
+    int64_t filled = 0;
+    for (const Param *param = params.items; param < params.items + params.count; param++) {
+        if (param->kind == ATTENTION_NORM_WEIGHT || param->kind == FINAL_NORM_WEIGHT) {
+            bucket++;
+            filled = 0;
+        }
+        assert_int_equal(partition_bucket_of(&partition, param), bucket);
+        assert_true(partition_offset_in_bucket(&partition, param) >= filled);
+        filled = partition_offset_in_bucket(&partition, param) + param->count;
+        check_tensor(&partition, param);
+    }
+    int64_t own = 0;
+    for (; bucket >= EMBEDDING_BUCKET; bucket--) own += partition_shard_count(&partition, bucket);
+    const double even_share = (double)params.parameters / ranks;
+    params_free(&params);
+    return (double)own / even_share;
+}
+
+static void every_value_lies_in_one_shard_and_slices_are_aligned(void **state) {
     for (uint64_t seed = 0; seed < 300; seed++) {
 #define DRAW(index, limit) ((int64_t)(random_bits(seed, index) % (limit)))
         ModelConfig config =
@@ -43,20 +55,20 @@ static void every_value_has_one_owner_and_a_blocks_tensor_is_whole(void **state)
         config.no_projection = DRAW(6, 2);
         config.norm = (NormKind)DRAW(7, 2);
         config.positions = (PositionKind)DRAW(8, 2);
-        check_partition(&config, 1 + (int)DRAW(9, 40), INFINITY);
+        assert_true(check_partition(&config, 1 + (int)DRAW(9, 40)) >= 1);
     }
 }
 
-static void shares_of_real_models_are_nearly_even(void **state) {
+static void padding_adds_little_to_the_shares_of_real_models(void **state) {
     const ModelConfig small = model_config_gpt2(12, 12, 768, 1024, 50257);
     const ModelConfig xl = model_config_gpt2(48, 25, 1600, 1024, 50257);
-    check_partition(&small, 8, 1.001);
-    check_partition(&xl, 8, 1.001);
-    check_partition(&xl, 64, 1.06);
+    assert_true(check_partition(&small, 8) <= 1.001);
+    assert_true(check_partition(&xl, 8) <= 1.001);
+    assert_true(check_partition(&xl, 64) <= 1.001);
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_value_has_one_owner_and_a_blocks_tensor_is_whole),
-                                       cmocka_unit_test(shares_of_real_models_are_nearly_even)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(every_value_lies_in_one_shard_and_slices_are_aligned),
+                                       cmocka_unit_test(padding_adds_little_to_the_shares_of_real_models)};
     return cmocka_run_group_tests_name("partition", tests, NULL, NULL);
 }
