@@ -142,6 +142,15 @@ bool file_write(File *file, const void *data, size_t size, Error *err) {
     return true;
 }
 
+bool file_write_at(File *file, const void *data, size_t size, int64_t offset, Error *err) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t put = pwrite(file->fd, (const char *)data + done, size - done, offset + (off_t)done);
+        if (put > 0) done += (size_t)put;
+        if (put < 0 && errno != EINTR) return fail_system(err, "cannot write %s", file->name.text);
+    }
+    return true;
+}
+
 bool file_drain(File *file, Buffer *unwritten, Error *err) {
     const size_t size = unwritten->size;
     unwritten->size = 0;

@@ -63,6 +63,7 @@ int64_t file_read(File *file, void *data, size_t size, Error *err);
 /* Reads exactly `size` bytes; a file that is too short is ERROR_DAMAGE. Threads may do so at once. */
 bool file_read_at(File *file, void *data, size_t size, int64_t offset, Error *err);
 bool file_write(File *file, const void *data, size_t size, Error *err);
+bool file_write_at(File *file, const void *data, size_t size, int64_t offset, Error *err);
 
 /* Writes a buffer's bytes, and empties it. */
 bool file_drain(File *file, Buffer *unwritten, Error *err);

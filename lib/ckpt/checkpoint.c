@@ -88,16 +88,17 @@ static bool make_header(const Checkpoint *checkpoint, const uint64_t *sums, Buff
     return ok;
 }
 
-static bool write_header(const Checkpoint *checkpoint, const uint64_t *sums, File *file, Error *err) {
+bool checkpoint_write_header(const Checkpoint *checkpoint, const uint64_t *sums, File *file, Error *err) {
     Buffer header = {0};
     const bool ok = make_header(checkpoint, sums, &header, err) && safetensors_write_header(file, &header, err);
     buffer_free(&header);
     return ok;
 }
 
-static bool all_finite(const float *values, int64_t count) {
+bool checkpoint_check_finite(const float *values, int64_t count, const File *file, Error *err) {
     for (int64_t i = 0; i < count; i++) {
-        if (!isfinite(values[i])) return false;
+        if (!isfinite(values[i]))
+            return fail(err, "the run diverged: %s would hold values that are not finite", file->name.text);
     }
     return true;
 }
@@ -113,8 +114,7 @@ static bool write_tensors(const Checkpoint *checkpoint, File *file, Error *err) 
             count += param_of(checkpoint, next)->count;
             next++;
         }
-        if (!all_finite(start, count))
-            return fail(err, "the run diverged: %s would hold values that are not finite", file->name.text);
+        if (!checkpoint_check_finite(start, count, file, err)) return false;
         if (!dtype_write(file, checkpoint->dtype, start, count, err)) return false;
         written += count;
     }
@@ -129,7 +129,7 @@ static bool write_checkpoint(const Checkpoint *checkpoint, File *file, Error *er
         sums[i] = tensor_checksum(param_of(checkpoint, i), values_of(checkpoint, i, values_before));
         values_before += param_of(checkpoint, i)->count;
     }
-    const bool ok = write_header(checkpoint, sums, file, err) && write_tensors(checkpoint, file, err);
+    const bool ok = checkpoint_write_header(checkpoint, sums, file, err) && write_tensors(checkpoint, file, err);
     free(sums);
     return ok;
 }
@@ -149,14 +149,14 @@ static bool copy_weights(ModelFile *from, const Checkpoint *checkpoint, File *to
     const ParamTable *params = checkpoint->params;
     uint64_t *sums = memory_new((size_t)params->count, sizeof *sums, err);
     float *values = memory_new((size_t)params->largest, sizeof *values, err);
-    bool ok = sums && values && write_header(checkpoint, sums, to, err);
+    bool ok = sums && values && checkpoint_write_header(checkpoint, sums, to, err);
     for (int64_t i = 0; ok && i < params->count; i++) {
         const Param *param = &params->items[i];
         ok = model_file_read_for_export(from, param, checkpoint->dtype, values, err);
         ok = ok && dtype_write(to, checkpoint->dtype, values, param->count, err);
         sums[i] = tensor_checksum(param, values);
     }
-    ok = ok && file_seek(to, 0, err) && write_header(checkpoint, sums, to, err);
+    ok = ok && file_seek(to, 0, err) && checkpoint_write_header(checkpoint, sums, to, err);
     free(values);
     free(sums);
     return ok;

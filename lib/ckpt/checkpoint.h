@@ -33,6 +33,10 @@ typedef struct {
 /* The file appears whole or not at all. Values that are not finite are refused. */
 bool checkpoint_save(const Checkpoint *checkpoint, const char *path, Error *err);
 
+/* Two steps of that, for draft.h. `sums` has the checksum of each tensor. */
+bool checkpoint_write_header(const Checkpoint *checkpoint, const uint64_t *sums, File *file, Error *err);
+bool checkpoint_check_finite(const float *values, int64_t count, const File *file, Error *err);
+
 /* Saves a model's weights without any optimizer state. It holds one tensor in memory at a time. */
 bool checkpoint_export(ModelFile *file, const char *path, Dtype dtype, Error *err);
 

@@ -41,17 +41,26 @@ bool run_folder_list(const char *folder, StepList *list, Error *err) {
     return ok;
 }
 
+static bool verify_alone(void *unused, ModelFile *file, Error *err) { return checkpoint_verify(file, err); }
+
+static const Verifier ALONE = {.verify = verify_alone};
+
+ModelFile *verifier_open(Verifier verifier, const char *path, Error *err) {
+    ModelFile *file = checkpoint_open(path, err);
+    if (file && verifier.verify(verifier.context, file, err)) return file;
+    model_file_close(file);
+    return NULL;
+}
+
 typedef enum { CHECKPOINT_SOUND, CHECKPOINT_UNSOUND, CHECKPOINT_PRUNED } Finding;
 
-static Finding check(const char *folder, int64_t step, CheckedCheckpoint *checkpoint) {
+static Finding check(const char *folder, int64_t step, Verifier verifier, CheckedCheckpoint *checkpoint) {
     *checkpoint = (CheckedCheckpoint){.step = step, .path = run_folder_checkpoint(folder, step)};
     const char *path = checkpoint->path.text;
     struct stat status;
     if (stat(path, &status) == 0) checkpoint->bytes = status.st_size;
-    checkpoint->file = checkpoint_open(path, &checkpoint->problem);
-    if (checkpoint->file && checkpoint_verify(checkpoint->file, &checkpoint->problem)) return CHECKPOINT_SOUND;
-    model_file_close(checkpoint->file);
-    checkpoint->file = NULL;
+    checkpoint->file = verifier_open(verifier, path, &checkpoint->problem);
+    if (checkpoint->file) return CHECKPOINT_SOUND;
 
     /* This asks about the name itself, because a link to nothing has not been pruned. It asks after any failure,
        because on NFS even an open file fails once another host has removed it. */
@@ -60,36 +69,42 @@ static Finding check(const char *folder, int64_t step, CheckedCheckpoint *checkp
 }
 
 /* Checks the listed checkpoints from the newest back, for as long as they are damaged. */
-static Finding pass_over_damage(const char *folder, const StepList *list, CheckedCheckpoint *checkpoint) {
+static Finding pass_over_damage(const char *folder, const StepList *list, Verifier verifier,
+                                CheckedCheckpoint *checkpoint) {
     for (int64_t i = list->count - 1; i > 0; i--) {
-        const Finding finding = check(folder, list->steps[i], checkpoint);
+        const Finding finding = check(folder, list->steps[i], verifier, checkpoint);
         if (finding != CHECKPOINT_UNSOUND || checkpoint->problem.kind != ERROR_DAMAGE) return finding;
         warning("%s; trying the checkpoint before it", checkpoint->problem.message);
     }
-    return check(folder, list->steps[0], checkpoint);
+    return check(folder, list->steps[0], verifier, checkpoint);
 }
 
 typedef enum { STOP_AT_DAMAGE, PASS_OVER_DAMAGE } OnDamage;
 
 /* Lists the folder and checks its newest checkpoint, again and again until that has not been pruned in between.
    The caller frees the list either way. If the list is empty, nothing was checked. */
-static bool check_newest(const char *folder, OnDamage on_damage, StepList *list, CheckedCheckpoint *newest,
-                         Error *err) {
+static bool check_newest(const char *folder, OnDamage on_damage, Verifier verifier, StepList *list,
+                         CheckedCheckpoint *newest, Error *err) {
     newest->file = NULL;
     while (true) {
         if (!run_folder_list(folder, list, err)) return false;
         if (!list->count) return true;
-        const Finding finding = on_damage == PASS_OVER_DAMAGE ? pass_over_damage(folder, list, newest)
-                                                              : check(folder, list->steps[list->count - 1], newest);
+        const Finding finding = on_damage == PASS_OVER_DAMAGE
+                                    ? pass_over_damage(folder, list, verifier, newest)
+                                    : check(folder, list->steps[list->count - 1], verifier, newest);
         if (finding != CHECKPOINT_PRUNED) return true;
         free(list->steps);
     }
 }
 
 bool run_folder_newest(const char *folder, ModelFile **newest, Error *err) {
+    return run_folder_newest_by(folder, ALONE, newest, err);
+}
+
+bool run_folder_newest_by(const char *folder, Verifier verifier, ModelFile **newest, Error *err) {
     StepList list;
     CheckedCheckpoint checkpoint;
-    const bool listed = check_newest(folder, PASS_OVER_DAMAGE, &list, &checkpoint, err);
+    const bool listed = check_newest(folder, PASS_OVER_DAMAGE, verifier, &list, &checkpoint, err);
     free(list.steps);
     *newest = checkpoint.file;
     if (!listed) return false;
@@ -105,10 +120,10 @@ bool run_folder_newest(const char *folder, ModelFile **newest, Error *err) {
 bool run_folder_check_each(const char *folder, CheckpointVisit *visit, void *context, Error *err) {
     StepList list;
     CheckedCheckpoint newest;
-    bool ok = check_newest(folder, STOP_AT_DAMAGE, &list, &newest, err);
+    bool ok = check_newest(folder, STOP_AT_DAMAGE, ALONE, &list, &newest, err);
     for (int64_t i = 0; ok && i < list.count - 1; i++) {
         CheckedCheckpoint older;
-        if (check(folder, list.steps[i], &older) == CHECKPOINT_PRUNED) {
+        if (check(folder, list.steps[i], ALONE, &older) == CHECKPOINT_PRUNED) {
             note("%s has just been removed, so it is left out", older.path.text);
             continue;
         }

@@ -22,6 +22,17 @@ bool run_folder_list(const char *folder, StepList *list, Error *err);
    if the folder has no checkpoint; fails if it has some and none is sound. */
 bool run_folder_newest(const char *folder, ModelFile **newest, Error *err);
 
+/* The same with something in the place of checkpoint_verify, such as several processes. */
+typedef struct {
+    bool (*verify)(void *context, ModelFile *file, Error *err);
+    void *context;
+} Verifier;
+
+bool run_folder_newest_by(const char *folder, Verifier verifier, ModelFile **newest, Error *err);
+
+/* Opens one checkpoint, and gives NULL unless it is sound. */
+ModelFile *verifier_open(Verifier verifier, const char *path, Error *err);
+
 /* A checkpoint that has been read whole. */
 typedef struct {
     int64_t step, bytes;

@@ -43,7 +43,7 @@ bool tensor_sums_read(File *file, const StoredTensor *tensor, TensorSums *sums, 
     return ok;
 }
 
-bool reader_takes(Reader reader, int64_t offset, int64_t bytes, int64_t total) {
-    const int64_t middle = offset + bytes / 2;
+bool reader_takes(Reader reader, int64_t offset, int64_t size, int64_t total) {
+    const int64_t middle = offset + size / 2;
     return middle / ceil_div(total, reader.world_size) == reader.rank;
 }

@@ -19,5 +19,6 @@ typedef struct {
     int rank, world_size;
 } Reader;
 
-/* Each reader has an equal range of the file's `total` bytes of data, and takes the tensors whose middles lie in it. */
-bool reader_takes(Reader reader, int64_t offset, int64_t bytes, int64_t total);
+/* Each reader has an equal range of the file's data, and takes the tensors whose middles lie in it. The three sizes may
+   be in bytes or in values. */
+bool reader_takes(Reader reader, int64_t offset, int64_t size, int64_t total);

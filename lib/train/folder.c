@@ -22,8 +22,8 @@ static Path held_path(const Run *run, const char *name) { return path_join(held_
 static Path shown_path(const Run *run, const char *name) { return path_join(run->folder.name.text, name); }
 
 static bool remove_leftover(void *unused, const char *folder, const char *name, Error *err) {
-    const bool is_partial =
-        fnmatch("step_*.bin.partial", name, 0) == 0 || fnmatch("weights_*.bin.partial", name, 0) == 0;
+    const bool is_partial = fnmatch("step_*.bin.partial", name, 0) == 0 ||
+                            fnmatch("weights_*.bin.partial", name, 0) == 0 || strcmp(name, "initial.bin.partial") == 0;
     if (is_partial || fnmatch(WATCHDOG_MARK_PREFIX "*", name, 0) == 0) unlink(path_join(folder, name).text);
     return true;
 }

@@ -70,7 +70,8 @@ static bool decide_and_save(Loop *loop, Error *err) {
     Run *run = loop->run;
     Decision *decision = &loop->decision;
     const int64_t step = loop->finished_step;
-    const bool save_is_needed = saver_poll(&loop->saver);
+    bool save_is_needed;
+    if (!saver_poll(&loop->saver, &save_is_needed, err)) return false;
     *decision = (Decision){.save = save_is_needed || save_schedule_includes(&run->options, step),
                            .stop = step == run->last_step || run->folder.displaced};
     control_expect_save_to_take(saver_seconds_needed(&loop->saver));
@@ -204,8 +205,8 @@ static bool conclude(Loop *loop, bool ok, int *status, Error *err) {
     const bool speaks = run->ranks.rank == 0;
     if (speaks) run_flush_metrics(run);
     if (!ok) {
+        saver_wind_up(&loop->saver);
         if (!speaks) return false;
-        saver_wait(&loop->saver);
         const Path newest = newest_checkpoint(loop);
         if (*newest.text) error_append(err, ". The last checkpoint, %s, is intact", newest.text);
         return false;

@@ -42,7 +42,7 @@ static bool plan_second_moment(Optimizer *optimizer, Error *err) {
         if (!has_slice(optimizer, SECOND_MOMENT, slice)) continue;
         optimizer->second_offsets[i] = owned[slice->piece->owner];
         const int64_t held = held_count(optimizer, SECOND_MOMENT, slice);
-        if (held == slice->count || optimizer->lends_arrays) {
+        if (held == slice->count || (optimizer->lends_arrays && optimizer->zero.stage == 0)) {
             owned[slice->piece->owner] += padded_count(partition, i);
         } else {
             owned[slice->piece->owner] += round_up(held, DEVICE_ALIGNMENT / sizeof(float));
@@ -54,8 +54,7 @@ static bool plan_second_moment(Optimizer *optimizer, Error *err) {
 }
 
 bool optimizer_new(Optimizer *optimizer, const TrainOptions *options, Model *model, Ranks *ranks, Error *err) {
-    *optimizer =
-        (Optimizer){.options = options, .lends_arrays = model->device->host_threads > 0 && ranks->world_size == 1};
+    *optimizer = (Optimizer){.options = options, .lends_arrays = model->device->host_threads > 0};
     if (!zero_new(&optimizer->zero, model, ranks, (int)options->zero, err)) return false;
     const size_t pieces = (size_t)optimizer->zero.partition.piece_count;
     const size_t slices = (size_t)optimizer->zero.partition.slice_count;

@@ -65,19 +65,19 @@ bool run_inherit_options(Run *run, Error *err) {
     return ok;
 }
 
-static bool open_verified(const char *path, ModelFile **file, Error *err) {
+static bool open_verified(const char *path, Verifier verifier, ModelFile **file, Error *err) {
     if (path_is_folder(path)) {
-        if (!run_folder_newest(path, file, err)) return false;
+        if (!run_folder_newest_by(path, verifier, file, err)) return false;
         return *file != NULL || fail_without_checkpoint(path, err);
     }
-    *file = checkpoint_open(path, err);
-    return *file != NULL && checkpoint_verify(*file, err);
+    *file = verifier_open(verifier, path, err);
+    return *file != NULL;
 }
 
 bool run_open_parent(Run *run, Error *err) {
     if (run->options.resume_from)
         return fail_usage(err, "the branch has no checkpoint yet for --resume-from to go back to; leave that out");
-    if (!open_verified(run->options.branch_from, &run->resumed, err)) return false;
+    if (!open_verified(run->options.branch_from, run_verifier(run), &run->resumed, err)) return false;
     ModelFile *file = run->resumed;
     RunState *state = &run->state;
     if (!check_has_state(file, err)) return false;

@@ -44,8 +44,8 @@ static bool go_back(Run *run, Error *err) {
     if (run->state.branch_digest == meaning) return stay(run);
 
     run->superseded = run->resumed;
-    run->resumed = checkpoint_open(path.text, err);
-    if (!run->resumed || !checkpoint_verify(run->resumed, err)) return false;
+    run->resumed = verifier_open(run_verifier(run), path.text, err);
+    if (!run->resumed) return false;
     if (!read_state(run, err)) return false;
     run->state.branch = words;
     run->state.branch_digest = meaning;
@@ -60,7 +60,7 @@ static bool find_checkpoint(Run *run, Error *err) {
     if (options->skip_data && !options->resume_from) return fail_usage(err, "--skip-data goes with --resume-from");
     if (options->ckpt && path_exists(options->ckpt)) {
         if (!options->dry_run && !folder_lock(&run->lock, options->ckpt, err)) return false;
-        if (!run_folder_newest(options->ckpt, &run->resumed, err)) return false;
+        if (!run_folder_newest_by(options->ckpt, run_verifier(run), &run->resumed, err)) return false;
         if (run->resumed && !read_state(run, err)) return false;
     }
     if (options->branch_from && !run->resumed) return run_open_parent(run, err);
@@ -68,7 +68,7 @@ static bool find_checkpoint(Run *run, Error *err) {
     return go_back(run, err);
 }
 
-/* Only rank 0 writes checkpoints, so only it needs the digest. A dry run is spared reading the weights. */
+/* Only rank 0 writes checkpoints' headers, so only it needs the digest. A dry run is spared reading the weights. */
 static bool open_init(Run *run, Error *err) {
     const TrainOptions *options = &run->options;
     run->init = model_file_open(options->init, err);
@@ -79,22 +79,20 @@ static bool open_init(Run *run, Error *err) {
     return model_file_digest(run->init, &run->state.init_digest, err);
 }
 
-/* `checkpoint` is the path that rank 0 has found, or "". */
-static bool open_start(Run *run, const char *checkpoint, Error *err) {
-    if (!*checkpoint) return !run->options.init || open_init(run, err);
-    if (!run->resumed) run->resumed = checkpoint_open(checkpoint, err);
-    if (!run->resumed) return fail_more(err, "; every rank must see the run folder");
-    run->first_step = run->resumed->step + 1;
-    return true;
+/* Afterwards every rank has the same checkpoint open as run->resumed, or none has any. */
+static bool find_together(Run *run, Error *err) {
+    Ranks *ranks = &run->ranks;
+    if (ranks->rank != 0) return run_help_verifying(run, err) && ranks_agree(ranks, true, err);
+    const bool found = find_checkpoint(run, err);
+    return run_end_verifying(run, err) && ranks_agree(ranks, found, err);
 }
 
 bool run_find_start(Run *run, Error *err) {
     Ranks *ranks = &run->ranks;
-    const bool found = ranks->rank != 0 || find_checkpoint(run, err);
-    if (!ranks_agree(ranks, found, err)) return false;
-    Path path = path_of("%s", run->resumed ? run->resumed->path.text : "");
-    if (!ranks_broadcast(ranks, 0, &path, sizeof path, err)) return false;
+    if (!find_together(run, err)) return false;
     if (!ranks_broadcast(ranks, 0, &run->state, sizeof run->state, err)) return false;
     if (!ranks_broadcast(ranks, 0, &run->leaves_parent, sizeof run->leaves_parent, err)) return false;
-    return ranks_agree(ranks, open_start(run, path.text, err), err);
+    if (run->resumed) run->first_step = run->resumed->step + 1;
+    const bool starts_from_model = !run->resumed && run->options.init;
+    return ranks_agree(ranks, !starts_from_model || open_init(run, err), err);
 }

@@ -5,15 +5,17 @@
      rows.c      describes the rows of data       identity.c  refuses a folder that holds another run
      summary.c   prints the plan                  folder.c    keeps the run folder's files
      loop.c      takes the steps, and ends        monitor.c   runs validation, tasks and samples
-     record.c    logs steps and writes metrics    saving.c    writes and prunes checkpoints
+     record.c    logs steps and writes metrics    saving.c    writes checkpoints
      parent.c    starts a branch from its parent  place.c     finds a branch's place in the data
-     depth.c     has the rules of --depth
+     depth.c     has the rules of --depth         pruning.c   removes old checkpoints
+     verifying.c shares the reading of a checkpoint among the ranks
      first_batch.c  spells out the rows of the first step
 
    The step itself is in step.c. */
 #pragma once
 
 #include "base/progress.h"
+#include "ckpt/run_folder.h"
 #include "data/dataset.h"
 #include "text/bpe.h"
 #include "train/contrastive.h"
@@ -74,6 +76,12 @@ bool train(const Settings *command_line, Contrastive *contrastive, int *status, 
 /* Rank 0 looks, and tells the others. */
 bool run_find_start(Run *run, Error *err);
 
+/* Rank 0 verifies checkpoints with this verifier, and then calls run_end_verifying. Until then the others are in
+   run_help_verifying, which leaves the last checkpoint open as `resumed` if it was sound. */
+Verifier run_verifier(Run *run);
+bool run_end_verifying(Run *run, Error *err);
+bool run_help_verifying(Run *run, Error *err);
+
 /* Under --branch-from, puts the parent's options under the user's. Each process does so, before it opens the data. */
 bool run_inherit_options(Run *run, Error *err);
 
@@ -120,6 +128,10 @@ bool run_describe_first_batch(Run *run, Buffer *text, Error *err);
 /* Follows the folder if it has been moved, makes it again if it has been removed, and puts back the config, the log and
    the metrics if they are gone. No save may be under way. It fails only if there is no folder to be had. */
 bool run_tend_folder(Run *run, Error *err);
+
+/* Removes the checkpoints that --keep does not keep, but for that of `best_step`. Call it once the newest has been
+   synced, so that a sound one always stays. Those that are not this run's are neither counted nor removed. */
+bool run_prune(const Run *run, int64_t best_step, Error *err);
 
 /* Rank 0 writes a line of metrics, and all ranks release it. Lines that the disk refuses are kept, and at the end
    run_flush_metrics tries them a last time. */

@@ -1,142 +1,113 @@
 #include "train/saving.h"
 
 #include "base/arith.h"
-#include "base/label.h"
-#include "base/machine.h"
 #include "train/save_schedule.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 enum { INITIAL_WEIGHTS = -1, MOST_FAILURES = 2, MOST_ATTEMPTS = 3 };
 
 /* Tending takes a few calls of stat, which are slow on a cluster's file system. */
 static const double SECONDS_BETWEEN_TENDINGS = 1;
 
-static bool is_writer(const Saver *saver) { return saver->run->ranks.rank == 0; }
+static bool is_rank_0(const Saver *saver) { return saver->run->ranks.rank == 0; }
+static bool is_sharded(const Saver *saver) { return saver->run->trainer.optimizer.zero.stage > 0; }
+static bool ranks_are_writing(const Saver *saver) { return saver->shards.phase != SHARDS_IDLE; }
 
 static Path path_of_save(const char *folder, int64_t step) {
     if (step == INITIAL_WEIGHTS) return path_join(folder, "initial.bin");
     return run_folder_checkpoint(folder, step);
 }
 
-/* The copy's pages are first touched by a save, and a process that goes over its cgroup's limit is killed unheard. */
-static bool check_host_memory(int64_t copy_bytes, Error *err) {
-    const int64_t allowed = machine_memory("");
-    if (copy_bytes <= allowed) return true;
-    return fail(err,
-                "saving a checkpoint takes %s of the host's memory, but this process may use only %s; under Slurm, ask "
-                "for more with --mem",
-                label_bytes((double)copy_bytes).text, label_bytes((double)allowed).text);
+/* Gathering takes far more of rank 0's memory, so a run that will have to is found out before its first step. Rank 0
+   has just written the config. */
+static bool find_whether_all_see_folder(Run *run, bool *all_see, Error *err) {
+    Path config = path_join(run->folder.location.text, CONFIG_NAME);
+    if (!ranks_broadcast(&run->ranks, 0, &config, sizeof config, err)) return false;
+    double blind_ranks = !path_exists(config.text);
+    if (!ranks_all_reduce(&run->ranks, &blind_ranks, 1, err)) return false;
+    *all_see = blind_ranks == 0;
+    return true;
 }
 
 bool saver_new(Saver *saver, Run *run, Error *err) {
     *saver = (Saver){.run = run, .saved_step = run->first_step - 1};
-    const Trainer *trainer = &run->trainer;
-    if (!is_writer(saver)) return true;
-    if (trainer_copy_bytes(trainer)) {
-        if (!check_host_memory((int64_t)trainer_copy_bytes(trainer), err)) return false;
-        saver->copy = pages_new(trainer_copy_bytes(trainer), err);
-        if (!saver->copy) return false;
-    }
-    if (!trainer_lends_arrays(trainer)) return true;
-    saver->tensors = memory_new((size_t)(OPTIMIZER_ARRAYS * trainer->model->params.count), sizeof *saver->tensors, err);
-    saver->zeros = memory_new((size_t)trainer->model->params.largest, sizeof *saver->zeros, err);
-    return saver->tensors && saver->zeros;
+    bool all_see_folder;
+    if (!find_whether_all_see_folder(run, &all_see_folder, err)) return false;
+    if (!snapshot_new(&saver->snapshot, &run->trainer, !all_see_folder, err)) return false;
+    return sharded_save_new(&saver->shards, &saver->snapshot, err);
+}
+
+static void discard_draft(SaveJob *job) {
+    const bool publish = false;
+    Error unchanged;
+    if (job->has_draft) atomic_file_end(&job->draft, publish, &unchanged);
+    job->has_draft = false;
+}
+
+static void release_job(SaveJob *job) {
+    discard_draft(job);
+    json_free(job->checkpoint.training);
+    json_free(job->checkpoint.state);
+    job->checkpoint.training = NULL;
+    job->checkpoint.state = NULL;
 }
 
 void saver_free(Saver *saver) {
-    saver_wait(saver);
-    free(saver->tensors);
-    free(saver->zeros);
-    if (saver->copy) pages_free(saver->copy, trainer_copy_bytes(&saver->run->trainer));
+    sharded_save_free(&saver->shards);
+    background_wait(&saver->thread);
+    release_job(&saver->job);
+    snapshot_free(&saver->snapshot);
 }
 
-/* What follows, up to report_save, runs on the thread. */
-
-static bool copy_weights(Saver *saver, ModelFile *file, const char *path, Error *err) {
-    if (file->params.parameters != saver->job.checkpoint.params->parameters) return fail_damage(err, "another model");
-    float *values = saver->copy;
-    for (int64_t i = 0; i < file->params.count; i++) {
-        if (!model_file_weights(file, &file->params.items[i], values, err)) return false;
-        values += file->params.items[i].count;
-    }
-    const Checkpoint weights = {.config = &file->config,
-                                .params = &file->params,
-                                .vocab = &file->vocab,
-                                .generation = file->generation,
-                                .step = file->step,
-                                .training = file->training,
-                                .data_digest = file->data_digest,
-                                .arrays = OPTIMIZER_STATES,
-                                .array_count = 1,
-                                .values = saver->copy};
-    return checkpoint_save(&weights, path, err);
+static Path held_path_of_job(const Saver *saver) {
+    return path_of_save(held_folder_path(&saver->run->folder).text, saver->job.checkpoint.step);
 }
 
-/* Under --keep-weights, a checkpoint that turns out to be damaged stays as it is. */
-static bool prune_one(Saver *saver, const char *folder, int64_t step, Error *err) {
-    const Path path = run_folder_checkpoint(folder, step);
-    if (saver->run->options.keep_weights) {
-        ModelFile *file = checkpoint_open(path.text, err);
-        const bool copied = file && copy_weights(saver, file, run_folder_weights(folder, step).text, err);
-        model_file_close(file);
-        if (!copied) return err->kind == ERROR_DAMAGE;
+/* These two run on rank 0's thread. Even removing a large draft takes long. */
+
+static bool put_in_folder(Saver *saver, Error *err) {
+    SaveJob *job = &saver->job;
+    if (!job->has_draft) return checkpoint_save(&job->checkpoint, held_path_of_job(saver).text, err);
+    if (!saver->shards.ok) {
+        discard_draft(job);
+        *err = saver->shards.error;
+        return false;
     }
-    return unlink(path.text) == 0 || errno == ENOENT || fail_system(err, "cannot remove %s", path.text);
+    job->has_draft = false;
+    return draft_publish(&job->draft, &job->checkpoint, saver->shards.checksums, err);
 }
 
-/* The newest has just been written and synced, so a sound checkpoint always stays. Those that are not this run's are
-   neither counted nor removed. */
-static bool prune(Saver *saver, Error *err) {
-    const HeldFolder *held = &saver->run->folder;
-    const Path folder = held_folder_path(held);
-    StepList list;
-    bool ok = run_folder_list(folder.text, &list, err);
-    int64_t own_count = 0;
-    for (int64_t i = 0; ok && i < list.count; i++) {
-        if (held_folder_owns(held, list.steps[i])) list.steps[own_count++] = list.steps[i];
-    }
-    for (int64_t i = 0; ok && i < own_count - saver->run->options.keep; i++) {
-        if (list.steps[i] != saver->job.best_step) ok = prune_one(saver, folder.text, list.steps[i], err);
-    }
-    free(list.steps);
-    return ok;
-}
-
-static void *write_checkpoint(void *context) {
+static void complete_job(void *context) {
     Saver *saver = context;
     SaveJob *job = &saver->job;
-    HeldFolder *folder = &saver->run->folder;
     const int64_t step = job->checkpoint.step;
-    const double started = clock_seconds();
 
     /* The metrics go to disk first, so that a checkpoint is not ahead of them. If they cannot, it matters more. */
     Error sync_error;
     const bool synced = file_sync(&saver->run->metrics.file, &sync_error);
-    job->written =
-        checkpoint_save(&job->checkpoint, path_of_save(held_folder_path(folder).text, step).text, &job->error);
-    if (job->written && step != INITIAL_WEIGHTS) job->written = held_folder_adopt(folder, step, &job->error);
+    job->written = put_in_folder(saver, &job->error);
+    if (job->written && step != INITIAL_WEIGHTS)
+        job->written = held_folder_adopt(&saver->run->folder, step, &job->error);
     job->has_error = !job->written;
-    if (job->written && job->prunes) job->has_error = !prune(saver, &job->error);
+    if (job->written && job->prunes) job->has_error = !run_prune(saver->run, job->best_step, &job->error);
     if (!job->has_error && !synced) {
         job->has_error = true;
         job->error = sync_error;
     }
-    job->seconds = clock_seconds() - started;
-    return NULL;
+}
+
+static void start_thread(Saver *saver) {
+    saver->busy = true;
+    background_start(&saver->thread, complete_job, saver);
 }
 
 static void report_save(Saver *saver) {
     SaveJob *job = &saver->job;
     Run *run = saver->run;
     const int64_t step = job->checkpoint.step;
-    saver->busy = false;
-    saver->longest_seconds = fmax(saver->longest_seconds, job->seconds);
-    json_free(job->checkpoint.training);
-    json_free(job->checkpoint.state);
+    release_job(job);
     if (job->has_error) held_folder_reword(&run->folder, &job->error);
     if (!job->written) {
         saver->failures++;
@@ -149,10 +120,41 @@ static void report_save(Saver *saver) {
     if (job->has_error) run_note_trouble(run, &job->error);
 }
 
-void saver_wait(Saver *saver) {
+static void wait_for_thread(Saver *saver) {
     if (!saver->busy) return;
-    pthread_join(saver->thread, NULL);
+    background_wait(&saver->thread);
+    saver->busy = false;
+    saver->longest_seconds = fmax(saver->longest_seconds, saver->job.seconds + saver->thread.seconds);
     report_save(saver);
+}
+
+/* Once the ranks have done their part, well or badly, the rest is rank 0's. */
+static void take_over_draft(Saver *saver) {
+    if (!is_rank_0(saver) || ranks_are_writing(saver)) return;
+    saver->job.seconds += saver->shards.seconds;
+    start_thread(saver);
+}
+
+/* Afterwards no save is under way. It fails only if the ranks can no longer talk. */
+static bool finish_save(Saver *saver, Error *err) {
+    if (ranks_are_writing(saver)) {
+        if (!sharded_save_finish(&saver->shards, err)) return false;
+        take_over_draft(saver);
+    }
+    wait_for_thread(saver);
+    return true;
+}
+
+void saver_wind_up(Saver *saver) {
+    Ranks *ranks = &saver->run->ranks;
+    if (ranks->failed_together) {
+        Error ignored;
+        ranks->failed_together = false; /* Until this is cleared, the ranks agree on nothing more. */
+        ranks->failed_together = finish_save(saver, &ignored);
+    }
+    sharded_save_abandon(&saver->shards);
+    wait_for_thread(saver);
+    release_job(&saver->job);
 }
 
 static bool tend_folder(Saver *saver, Error *err) {
@@ -160,25 +162,35 @@ static bool tend_folder(Saver *saver, Error *err) {
     return run_tend_folder(saver->run, err);
 }
 
-bool saver_poll(Saver *saver) {
-    if (!is_writer(saver)) return false;
-    if (saver->busy) {
-        if (pthread_tryjoin_np(saver->thread, NULL) != 0) return false;
-        report_save(saver);
-    }
+static bool needs_new_save(Saver *saver) {
+    if (!background_has_ended(&saver->thread)) return false;
+    wait_for_thread(saver);
     /* If there is no folder to be had, the save that this asks for will say so. */
     Error ignored;
     if (clock_seconds() - saver->tended_at >= SECONDS_BETWEEN_TENDINGS && !tend_folder(saver, &ignored)) return true;
     return saver->failures > 0 || saver->run->folder.is_new;
 }
 
-double saver_seconds_needed(const Saver *saver) { return saver->longest_seconds * (saver->busy ? 2 : 1); }
+bool saver_poll(Saver *saver, bool *save_is_needed, Error *err) {
+    *save_is_needed = false;
+    if (ranks_are_writing(saver)) {
+        if (!sharded_save_poll(&saver->shards, err)) return false;
+        take_over_draft(saver);
+    } else if (is_rank_0(saver)) {
+        *save_is_needed = needs_new_save(saver);
+    }
+    return true;
+}
 
-/* Rank 0 waits for the save before, and sees that the folder can take the checkpoint of `step`. */
+double saver_seconds_needed(const Saver *saver) {
+    const bool is_under_way = saver->busy || ranks_are_writing(saver);
+    return saver->longest_seconds * (is_under_way ? 2 : 1);
+}
+
+/* Rank 0 judges the save before, and sees that the folder can take the checkpoint of `step`. */
 static bool make_way(Saver *saver, int64_t step, Error *err) {
     Run *run = saver->run;
     const SaveJob *before = &saver->job;
-    saver_wait(saver);
     if (saver->failures >= MOST_FAILURES) {
         *err = before->error;
         return false;
@@ -194,26 +206,6 @@ static bool make_way(Saver *saver, int64_t step, Error *err) {
     return held_folder_leave(&run->folder, err) && tend_folder(saver, err);
 }
 
-/* Each rank sends its shard of the arrays to rank 0's copy. */
-static bool gather_arrays(Saver *saver, int array_count, Error *err) {
-    Trainer *trainer = &saver->run->trainer;
-    for (int array = 0; array < array_count; array++) {
-        float *values = is_writer(saver) ? saver->copy + array * trainer->model->params.parameters : NULL;
-        if (!optimizer_collect(&trainer->optimizer, array, values, err)) return false;
-    }
-    return true;
-}
-
-/* Nothing changes the arrays before the next update, so the next step's forward and backward run beside the writing. */
-static void borrow_arrays(Saver *saver) {
-    Trainer *trainer = &saver->run->trainer;
-    optimizer_locate(&trainer->optimizer, saver->zeros, saver->tensors);
-    sem_init(&saver->all_read, 0, 0);
-    trainer->borrowed = &saver->all_read;
-    saver->job.checkpoint.tensors = saver->tensors;
-    saver->job.checkpoint.all_read = &saver->all_read;
-}
-
 /* A checkpoint is judged by the latest validation loss. */
 static void update_best(RunState *state, int64_t step) {
     if (state->val_loss == 0) return;
@@ -222,17 +214,12 @@ static void update_best(RunState *state, int64_t step) {
     state->best_step = step;
 }
 
-bool saver_start(Saver *saver, int64_t step, SaveKind kind, Error *err) {
+static int arrays_in_save(int64_t step) { return step == INITIAL_WEIGHTS ? 1 : OPTIMIZER_ARRAYS; }
+
+static void describe_job(Saver *saver, int64_t step, SaveKind kind) {
     Run *run = saver->run;
     Trainer *trainer = &run->trainer;
     RunState *state = &trainer->state;
-    const int array_count = step == INITIAL_WEIGHTS ? 1 : OPTIMIZER_ARRAYS;
-    const bool borrows = trainer_lends_arrays(trainer);
-    const bool ready = !is_writer(saver) || make_way(saver, step, err);
-    if (!ranks_agree(&run->ranks, ready, err)) return false;
-    if (!borrows && !gather_arrays(saver, array_count, err)) return false;
-    if (!is_writer(saver)) return true;
-
     if (kind == SAVE_PLANNED && !run->lacks_validation) update_best(state, step);
     saver->outdated = false;
     saver->job = (SaveJob){
@@ -245,23 +232,68 @@ bool saver_start(Saver *saver, int64_t step, SaveKind kind, Error *err) {
                        .state = step == INITIAL_WEIGHTS ? NULL : state_json(state, state_tuning(trainer->tuning)),
                        .data_digest = run->data.digest,
                        .arrays = OPTIMIZER_STATES,
-                       .array_count = array_count,
-                       .values = saver->copy},
+                       .array_count = arrays_in_save(step),
+                       .tensors = saver->snapshot.tensors,
+                       .all_read = &saver->snapshot.all_read},
         .prunes = run->options.keep != 0 && kind != SAVE_DOUBTFUL,
         .best_step = state->best_val_loss != 0 ? state->best_step : -1,
     };
-    if (borrows) borrow_arrays(saver);
-    saver->busy = pthread_create(&saver->thread, NULL, write_checkpoint, saver) == 0;
-    if (!saver->busy) {
-        write_checkpoint(saver);
-        report_save(saver);
-    }
+}
+
+static bool start_on_rank_0(Saver *saver, int64_t step, Error *err) {
+    if (!snapshot_take_whole(&saver->snapshot, arrays_in_save(step), err)) return false;
+    if (is_rank_0(saver)) start_thread(saver);
     return true;
+}
+
+/* If it cannot be made, that is a failed save, and the address stays empty. */
+static void create_draft(Saver *saver, DraftAddress *address) {
+    SaveJob *job = &saver->job;
+    const double started = clock_seconds();
+    job->has_draft = draft_create(&job->draft, &job->checkpoint, held_path_of_job(saver).text, address, &job->error);
+    job->seconds = clock_seconds() - started;
+    if (job->has_draft) {
+        address->name = path_of_save(saver->run->folder.name.text, job->checkpoint.step);
+        return;
+    }
+    *address = (DraftAddress){0};
+    job->has_error = true;
+    report_save(saver);
+}
+
+static void warn_of_gathering(Saver *saver) {
+    if (saver->has_warned_of_gathering) return;
+    saver->has_warned_of_gathering = true;
+    warning("%s; so rank 0 gathers the whole checkpoint in its host's memory, and writes it alone. To resume, every "
+            "rank must see the run folder",
+            saver->shards.error.message);
+}
+
+static bool start_on_all_ranks(Saver *saver, int64_t step, Error *err) {
+    DraftAddress address = {0};
+    if (is_rank_0(saver)) create_draft(saver, &address);
+    if (!ranks_broadcast(&saver->run->ranks, 0, &address, sizeof address, err)) return false;
+    if (!*address.name.text) return true;
+    if (!sharded_save_start(&saver->shards, &address, arrays_in_save(step), err)) return false;
+    if (ranks_are_writing(saver)) return true;
+
+    if (is_rank_0(saver)) {
+        discard_draft(&saver->job);
+        warn_of_gathering(saver);
+    }
+    return start_on_rank_0(saver, step, err);
+}
+
+bool saver_start(Saver *saver, int64_t step, SaveKind kind, Error *err) {
+    if (!finish_save(saver, err)) return false;
+    const bool ready = !is_rank_0(saver) || make_way(saver, step, err);
+    if (!ranks_agree(&saver->run->ranks, ready, err)) return false;
+    if (is_rank_0(saver)) describe_job(saver, step, kind);
+    return is_sharded(saver) ? start_on_all_ranks(saver, step, err) : start_on_rank_0(saver, step, err);
 }
 
 /* It looks at the disk, since the checkpoint may have been removed since it was written. */
 static bool is_in_folder(Saver *saver, int64_t step) {
-    saver_wait(saver);
     Error ignored;
     if (!tend_folder(saver, &ignored)) return false;
     return !saver->failures && !saver->outdated && saver->saved_step == step &&
@@ -271,7 +303,8 @@ static bool is_in_folder(Saver *saver, int64_t step) {
 bool saver_secure(Saver *saver, int64_t step, SaveKind kind, Error *err) {
     Ranks *ranks = &saver->run->ranks;
     for (int attempts = 0;; attempts++) {
-        bool secure = is_writer(saver) && is_in_folder(saver, step);
+        if (!finish_save(saver, err)) return false;
+        bool secure = is_rank_0(saver) && is_in_folder(saver, step);
         if (!ranks_broadcast(ranks, 0, &secure, sizeof secure, err)) return false;
         if (secure) return true;
         if (attempts == MOST_ATTEMPTS) break;
@@ -284,7 +317,7 @@ bool saver_secure(Saver *saver, int64_t step, SaveKind kind, Error *err) {
 
 bool saver_write_initial(Saver *saver, Error *err) {
     if (!saver_start(saver, INITIAL_WEIGHTS, SAVE_PLANNED, err)) return false;
-    saver_wait(saver);
+    if (!finish_save(saver, err)) return false;
     if (saver->failures) *err = saver->job.error;
     return ranks_agree(&saver->run->ranks, !saver->failures, err);
 }

@@ -13,10 +13,27 @@ int64_t trainer_micro_batches(const Trainer *trainer) { return ceil_div(most_own
 
 bool trainer_lends_arrays(const Trainer *trainer) { return trainer->optimizer.lends_arrays; }
 
+size_t trainer_share_bytes(const Trainer *trainer, int rank) {
+    const ParamTable *params = &trainer->model->params;
+    int64_t floats = 0;
+    for (int array = 0; array < OPTIMIZER_ARRAYS; array++) {
+        for (int64_t i = 0; i < params->count; i++)
+            floats += optimizer_part(&trainer->optimizer, array, &params->items[i], rank).count;
+    }
+    return (size_t)floats * sizeof(float);
+}
+
 size_t trainer_copy_bytes(const Trainer *trainer) {
-    const size_t array_bytes = (size_t)trainer->model->params.parameters * sizeof(float);
-    if (!trainer_lends_arrays(trainer)) return OPTIMIZER_ARRAYS * array_bytes;
-    return trainer->options->keep_weights && trainer->options->keep ? array_bytes : 0;
+    const ParamTable *params = &trainer->model->params;
+    const bool exports_weights = trainer->options->keep_weights && trainer->options->keep;
+    const size_t export_bytes = exports_weights ? (size_t)params->largest * sizeof(float) : 0;
+    if (trainer_lends_arrays(trainer)) return export_bytes;
+    if (trainer->optimizer.zero.stage == 0)
+        return export_bytes + OPTIMIZER_ARRAYS * (size_t)params->parameters * sizeof(float);
+    int64_t largest_share = 0;
+    for (int rank = 0; rank < trainer->ranks->world_size; rank++)
+        largest_share = max64(largest_share, (int64_t)trainer_share_bytes(trainer, rank));
+    return export_bytes + (size_t)largest_share;
 }
 
 static void lay_out(void *context, Arena *arena) {

@@ -61,10 +61,14 @@ void trainer_free(Trainer *trainer);
 /* Every rank runs this many micro-batches in a step, though some may have no rows for the last. */
 int64_t trainer_micro_batches(const Trainer *trainer);
 
-/* Whether the host can read the optimizer's arrays, whole, where they lie. */
+/* Whether the host can read the optimizer's arrays where they lie, so that checkpoints need no copy. */
 bool trainer_lends_arrays(const Trainer *trainer);
 
-/* The size of the host copy that checkpoints are otherwise written from, and that --keep-weights passes through. */
+/* The size of the values of a checkpoint that this rank keeps. */
+size_t trainer_share_bytes(const Trainer *trainer, int rank);
+
+/* The most host memory that saving takes on any rank: its copy of what it writes, and the tensor that --keep-weights
+   passes through. */
 size_t trainer_copy_bytes(const Trainer *trainer);
 
 /* Sets trainer->rows, and their counts, to those of a step. */
