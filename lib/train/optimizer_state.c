@@ -35,8 +35,9 @@ static TensorPart kept_range(const Optimizer *optimizer, int array, const Param 
 
 TensorPart optimizer_part(const Optimizer *optimizer, int array, const Param *param, int rank) {
     const Zero *zero = &optimizer->zero;
+    const bool is_laid_out = optimizer->grad_squares != NULL;
     TensorPart part = kept_range(optimizer, array, param, rank);
-    if (rank != zero->ranks->rank || part.count == 0 || !zero->model->weights) return part;
+    if (rank != zero->ranks->rank || part.count == 0 || !is_laid_out) return part;
     if (is_models_own(optimizer, array)) {
         part.values = zero_weights(zero, param);
     } else {
