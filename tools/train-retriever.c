@@ -30,11 +30,11 @@ static const Option OWN_OPTIONS[] = {
 };
 
 static const char *const SHARED_OPTIONS[] = {
-    "init",     "ckpt",       "steps",     "epochs",     "micro-batch",  "recompute", "optimizer",
-    "lr",       "min-lr",     "warmup",    "schedule",   "weight-decay", "clip",      "beta1",
-    "beta2",    "epsilon",    "log-every", "ckpt-every", "ckpt-time",    "keep",      "resume-from",
-    "override", "stop-after", "max-time",  "gpus",       "rank-timeout", "alone",     "zero",
-    "device",   "precision",  "threads",   "dry-run",    "json",         "quiet"};
+    "init",      "ckpt",         "steps",     "epochs",       "micro-batch",    "recompute", "optimizer",  "lr",
+    "min-lr",    "warmup",       "schedule",  "weight-decay", "clip",           "beta1",     "beta2",      "epsilon",
+    "log-every", "ckpt-every",   "ckpt-time", "keep",         "resume-from",    "override",  "stop-after", "max-time",
+    "gpus",      "rank-timeout", "alone",     "zero",         "bf16-gradients", "device",    "precision",  "threads",
+    "dry-run",   "json",         "quiet"};
 
 static const Option *option_of_train(const char *name) { return option_find(TRAIN_OPTIONS, name, "--", &(Error){0}); }
 

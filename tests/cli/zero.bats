@@ -10,8 +10,8 @@ TRAIN=(train -q --shards data "${SMALL[@]}" --threads 1)
 # pass of stage 3 uses each of its buffers again.
 UNEVEN=(--layers 5 --batch-tokens 80 --micro-batch 1 --dropout 0.1 --clip 0.5 --val-every 4 --val-tokens 100)
 
-# GPT-2 124M has 124,475,904 floats with its padding, 85,054,464 of them in 12 blocks.
-ALL=124475904 BLOCK=$((85054464 / 12))
+# GPT-2 124M's parameters, the same with their padding, and those of one of its 12 blocks.
+PARAMETERS=124439808 ALL=124475904 BLOCK=$((85054464 / 12))
 
 on_ranks() { "${MPIRUN[@]}" -n "$1" "${TRAIN[@]}" "${@:2}"; }
 
@@ -136,7 +136,7 @@ teardown() {
 @test "a dry run gives memory and traffic for any number of ranks" {
     plan() { train -q --json --dry-run --device cpu --preset gpt2 --micro-batch 16 --gpus 8 --zero "$1" "${@:3}" | jq ".$2"; }
     local blocks_spared=$((12 * BLOCK - 2 * BLOCK - 12 * BLOCK / 8)) padding=100000
-    near "$(($(plan 0 memory_bytes) - $(plan 1 memory_bytes)))" $((ALL * 8 * 7 / 8)) $padding
+    near "$(($(plan 0 memory_bytes) - $(plan 1 memory_bytes)))" $((PARAMETERS * 8 - ALL * 8 / 8)) $padding
     near "$(($(plan 1 memory_bytes) - $(plan 2 memory_bytes)))" $((4 * blocks_spared)) $padding
     near "$(($(plan 2 memory_bytes) - $(plan 3 memory_bytes)))" $((4 * blocks_spared)) $padding
 
