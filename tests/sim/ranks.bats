@@ -74,7 +74,7 @@ by_hand() {
         is_refused --gpus "$gpus" --zero $((stage - 1))
         ((gpus == options[1])) || is_refused --gpus $((gpus - 1)) --zero 3
     done
-    same "$gpus $stage" "8 2"
+    same "$gpus $stage" "8 1" # 1.7B parameters then take 12 GiB, and one row takes 2
     refused 0 "It would not fit on 1024 ranks either" "${plan[@]}" --width 32768
 }
 

@@ -17,7 +17,7 @@ __global__ void add_varying(int *total, Varying<int> amount) {
 }
 
 cudaError_t start_adding(cudaStream_t stream, int *total, int amount) {
-    return start_kernel<add>(1, WARP, 0, stream, total, amount);
+    return start_kernel<add>(1, WARP, 1, 0, stream, total, amount);
 }
 
 /* Captures what `record` does, and launches that twice. Returns how the capture ended. */
