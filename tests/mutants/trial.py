@@ -22,7 +22,7 @@ GEMM = ["*gelu*", "*linear*", "head_*"]
 
 # The tests of each source file, by its name without the suffix.
 TESTS = {
-    "adamw": ["adamw_*", "floats_round*", "sum_of_squares*"],
+    "adamw": ["adamw_*", "accumulate_*", "floats_round*", "sum_of_squares*"],
     "attention": ATTENTION,
     "attention_decode": ["cached_attention*", "*attend*"],
     "attention_flash": ATTENTION,

@@ -13,18 +13,31 @@ static void a_communicator_of_one_gets_its_own_values_back(void **state) {
     assert_ok(own->ops->comm_init(own, &comm, &err), err);
     float sent[4096];
     float back[COUNT_OF(sent)];
-    for (int i = 0; i < COUNT_OF(sent); i++) sent[i] = (float)i + 0.5F;
+
+    /* From the ninth part on, a float's low half is 0, so both halves are sound as bf16. */
+    for (int i = 0; i < COUNT_OF(sent); i++) sent[i] = i < 2048 ? (float)i + 0.5F : (float)(i % 256);
     char *memory = own->ops->reserve(own, sizeof sent, &err);
-    const int64_t third = 4096;
-    const Collective collectives[] = {{.kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = memory, .bytes = third},
-                                      {.kind = REDUCE_DOUBLES, .root = 0, .data = memory + third, .bytes = third},
-                                      {.kind = BROADCAST_BYTES, .root = 0, .data = memory + 2 * third, .bytes = third}};
+    const int64_t part = 1024;
+    const Collective collectives[] = {
+        {.kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = memory, .bytes = part},
+        {.kind = REDUCE_DOUBLES, .root = EVERY_RANK, .data = memory + part, .bytes = part},
+        {.kind = REDUCE_BF16, .root = EVERY_RANK, .data = memory + 8 * part, .bytes = part},
+        {.kind = REDUCE_SCATTER_FLOATS, .data = memory + 2 * part, .bytes = part},
+        {.kind = REDUCE_SCATTER_BF16, .data = memory + 9 * part, .bytes = part},
+        {.kind = BROADCAST_BYTES, .root = 0, .data = memory + 3 * part, .bytes = part},
+        {.kind = ALL_GATHER_BYTES, .data = memory + 4 * part, .bytes = part, .from = memory + 5 * part}};
+    const Collective to_itself[] = {{.kind = RECEIVE_BYTES, .root = 0, .data = memory + 6 * part, .bytes = part},
+                                    {.kind = SEND_BYTES, .root = 0, .data = memory + 7 * part, .bytes = part}};
     own->ops->upload(own, memory, sent, sizeof sent);
     own->ops->start_collectives(own, collectives, COUNT_OF(collectives));
+    own->ops->start_collectives(own, to_itself, COUNT_OF(to_itself));
     own->ops->await_collectives(own);
     own->ops->download(own, back, memory, sizeof back);
     assert_ok(own->ops->wait(own, &err), err);
-    assert_memory_equal(back, sent, sizeof sent);
+    char *expected = (char *)sent;
+    memcpy(expected + 4 * part, expected + 5 * part, part);
+    memcpy(expected + 6 * part, expected + 7 * part, part);
+    assert_memory_equal(back, expected, sizeof sent);
     own->ops->comm_destroy(own, /* together */ true);
     assert_ok(own->ops->wait(own, &err), err);
     own->ops->release(own, memory, sizeof sent);

@@ -209,7 +209,11 @@ void the_optimizer_reaches_the_last_parameters(void **) {
                           .epsilon = 1e-8,
                           .clip = 0};
         gpu_adamw(gpu, &op);
-        gpu_to_dtype(gpu, t.output(WIDTH), span.first_moment, span.count);
+        void *rounded = t.output(WIDTH);
+        gpu_to_dtype(gpu, rounded, span.first_moment, span.count);
+        const Accumulate sum = {
+            .to = t.updated<float>(WIDTH), .from = rounded, .count = span.count, .from_dtype = true};
+        gpu_accumulate(gpu, &sum);
     });
 }
 

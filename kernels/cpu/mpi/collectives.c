@@ -36,6 +36,7 @@ static int start_piece(const Collective *op, void *data, int bytes, MPI_Request 
     return MPI_Iallreduce(MPI_IN_PLACE, data, count, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD, request);
 }
 
+// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not know that requests_wait waits
 /* Broadcasts and sums of doubles are mostly short, which suits MPI's trees. */
 static bool run_mpis_own(const Collective *op, Error *err) {
     for (int64_t done = 0; done < op->bytes; done += PIECE_BYTES) {
@@ -46,6 +47,7 @@ static bool run_mpis_own(const Collective *op, Error *err) {
     }
     return true;
 }
+// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
 static bool all_reduce(const Collective *op, Error *err) {
     const Shards shards = {.data = op->data,
