@@ -406,7 +406,7 @@ typedef struct {
     bool cautious;       /* A weight does not decay where the update moves it away from 0. */
 } Muon;
 
-enum { EVERY_RANK = -1, COMM_ID_BYTES = 128 };
+enum { COMM_ID_BYTES = 128 };
 
 /* The ranks that work together, each with a device of the same kind, as in NCCL and MPI. */
 typedef struct {
@@ -416,9 +416,9 @@ typedef struct {
 } Communicator;
 
 typedef enum {
-    REDUCE_FLOATS,
-    REDUCE_DOUBLES,
-    REDUCE_BF16,
+    ALL_REDUCE_FLOATS,
+    ALL_REDUCE_DOUBLES,
+    ALL_REDUCE_BF16,
     REDUCE_SCATTER_FLOATS,
     REDUCE_SCATTER_BF16,
     ALL_GATHER_BYTES,
@@ -429,8 +429,7 @@ typedef enum {
 
 /* One collective, in place. A sum of bf16 may be rounded after each rank's term.
 
-   all-reduce      a REDUCE whose root is EVERY_RANK: every rank gets the sum
-   reduce          REDUCE_FLOATS or REDUCE_DOUBLES to one root: it gets the sum, and the others' data is left undefined
+   all-reduce      every rank gets the sum
    reduce-scatter  `data` holds world_size shards of `bytes` each. This rank's own, at data + rank * bytes, gets the sum
                    over the ranks, and the rest is left undefined.
    all-gather      `data` gets world_size shards of `bytes` each, of which this rank gives the one at `from`

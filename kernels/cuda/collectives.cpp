@@ -68,10 +68,10 @@ struct Elements {
 
 Elements elements_of(CollectiveKind kind) {
     switch (kind) {
-    case REDUCE_DOUBLES: return {.type = ncclFloat64, .size = sizeof(double)};
-    case REDUCE_FLOATS:
+    case ALL_REDUCE_DOUBLES: return {.type = ncclFloat64, .size = sizeof(double)};
+    case ALL_REDUCE_FLOATS:
     case REDUCE_SCATTER_FLOATS: return {.type = ncclFloat32, .size = sizeof(float)};
-    case REDUCE_BF16:
+    case ALL_REDUCE_BF16:
     case REDUCE_SCATTER_BF16: return {.type = ncclBfloat16, .size = sizeof(uint16_t)};
     default: return {.type = ncclUint8, .size = 1};
     }
@@ -93,9 +93,7 @@ ncclResult_t queue(const Collectives &own, const Collective &op) {
     case RECEIVE_BYTES: return nccl.Recv(op.data, count, type, op.root, own.communicator, own.stream);
     default: break;
     }
-    if (op.root == EVERY_RANK)
-        return nccl.AllReduce(op.data, op.data, count, type, ncclSum, own.communicator, own.stream);
-    return nccl.Reduce(op.data, op.data, count, type, ncclSum, op.root, own.communicator, own.stream);
+    return nccl.AllReduce(op.data, op.data, count, type, ncclSum, own.communicator, own.stream);
 }
 
 /* Its priority is the highest, or a long run of kernels would keep the collectives waiting. */

@@ -12,7 +12,7 @@
 // clang-format off
 #define NCCL_FUNCTIONS(X) \
     X(GetUniqueId) X(CommInitRankConfig) X(CommGetAsyncError) X(CommFinalize) X(CommDestroy) X(CommAbort) \
-    X(GetErrorString) X(GetLastError) X(GroupStart) X(GroupEnd) X(AllReduce) X(Reduce) X(Broadcast) \
+    X(GetErrorString) X(GetLastError) X(GroupStart) X(GroupEnd) X(AllReduce) X(Broadcast) \
     X(ReduceScatter) X(AllGather) X(Send) X(Recv)
 // clang-format on
 

@@ -147,7 +147,7 @@ static bool run_by_mpi(const Ranks *ranks, const Collective *collective, Error *
 /* Under --device auto, a rank that finds no GPU takes the CPU, and could never join the others' NCCL. */
 static bool check_same_device_kind(Ranks *ranks, Error *err) {
     double on_gpus = ranks->kind == DEVICE_CUDA;
-    const Collective sum = {.kind = REDUCE_DOUBLES, .root = EVERY_RANK, .data = &on_gpus, .bytes = sizeof on_gpus};
+    const Collective sum = {.kind = ALL_REDUCE_DOUBLES, .data = &on_gpus, .bytes = sizeof on_gpus};
     if (!run_by_mpi(ranks, &sum, err)) return false;
     if (on_gpus == 0 || on_gpus == ranks->world_size) return true;
     ranks->failed_together = true;

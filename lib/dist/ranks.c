@@ -49,7 +49,7 @@ static bool run_on_host_data(Ranks *ranks, Collective whole, Error *err) {
 
 bool ranks_all_reduce(Ranks *ranks, double *values, int64_t count, Error *err) {
     const Collective all_reduce = {
-        .kind = REDUCE_DOUBLES, .root = EVERY_RANK, .data = values, .bytes = count * (int64_t)sizeof *values};
+        .kind = ALL_REDUCE_DOUBLES, .data = values, .bytes = count * (int64_t)sizeof *values};
     return run_on_host_data(ranks, all_reduce, err);
 }
 

@@ -157,7 +157,7 @@ static char *sent_gradients(const Zero *zero, int64_t bucket) {
 }
 
 static CollectiveKind reduction_kind(const Zero *zero) {
-    if (zero->stage == 0) return zero->bf16_gradients ? REDUCE_BF16 : REDUCE_FLOATS;
+    if (zero->stage == 0) return zero->bf16_gradients ? ALL_REDUCE_BF16 : ALL_REDUCE_FLOATS;
     return zero->bf16_gradients ? REDUCE_SCATTER_BF16 : REDUCE_SCATTER_FLOATS;
 }
 
@@ -185,7 +185,6 @@ static void finish_reduction(Zero *zero) {
 static void start_reduction(Zero *zero, int64_t bucket) {
     Device *device = zero->model->device;
     const Collective reduction = {.kind = reduction_kind(zero),
-                                  .root = EVERY_RANK,
                                   .data = sent_gradients(zero, bucket),
                                   .bytes = shard_count(zero, bucket) * (int64_t)sent_gradient_size(zero)};
     finish_reduction(zero);

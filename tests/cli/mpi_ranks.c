@@ -39,7 +39,7 @@ static void await(void) {
 
 static void barrier(void) {
     double nothing = 0;
-    start((Collective){.kind = REDUCE_DOUBLES, .root = EVERY_RANK, .data = &nothing, .bytes = sizeof nothing});
+    start((Collective){.kind = ALL_REDUCE_DOUBLES, .data = &nothing, .bytes = sizeof nothing});
     await();
 }
 
@@ -66,7 +66,7 @@ static void sum_floats(int64_t count) {
     float *whole = own_terms(count + 1);
     float *shards = own_terms(comm.world_size * count);
     const int64_t bytes = count * (int64_t)sizeof(float);
-    start((Collective){.kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = whole, .bytes = bytes});
+    start((Collective){.kind = ALL_REDUCE_FLOATS, .data = whole, .bytes = bytes});
     start((Collective){.kind = REDUCE_SCATTER_FLOATS, .data = shards, .bytes = bytes});
     await();
     for (int64_t i = 0; i < count; i++) require(whole[i] == sum_in_order(i), "the all-reduce is wrong");
@@ -101,7 +101,7 @@ static uint16_t *own_bf16_terms(int64_t count) {
 static void sum_bf16(int64_t count) {
     uint16_t *whole = own_bf16_terms(count);
     uint16_t *shards = own_bf16_terms(comm.world_size * count);
-    start((Collective){.kind = REDUCE_BF16, .root = EVERY_RANK, .data = whole, .bytes = 2 * count});
+    start((Collective){.kind = ALL_REDUCE_BF16, .data = whole, .bytes = 2 * count});
     start((Collective){.kind = REDUCE_SCATTER_BF16, .data = shards, .bytes = 2 * count});
     await();
     for (int64_t i = 0; i < count; i++) require(whole[i] == sum_rounded_once(i), "the all-reduce of bf16 is wrong");
@@ -112,7 +112,7 @@ static void sum_bf16(int64_t count) {
 static void sum_doubles(int64_t count) {
     double *values = reserve(count * (int64_t)sizeof *values);
     for (int64_t i = 0; i < count; i++) values[i] = (double)(i << 24) + comm.rank;
-    start((Collective){.kind = REDUCE_DOUBLES, .root = EVERY_RANK, .data = values, .bytes = 8 * count});
+    start((Collective){.kind = ALL_REDUCE_DOUBLES, .data = values, .bytes = 8 * count});
     await();
     const int64_t sum_of_ranks = comm.world_size * (comm.world_size - 1) / 2;
     for (int64_t i = 0; i < count; i++)
@@ -175,7 +175,7 @@ static void test_sends(void) {
 static void test_overlap(void) {
     const int64_t count = 3000001;
     float *values = own_terms(count);
-    start((Collective){.kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = values, .bytes = 4 * count});
+    start((Collective){.kind = ALL_REDUCE_FLOATS, .data = values, .bytes = 4 * count});
     if (comm.rank == 0) {
         const double deadline = clock_seconds() + 30;
         while (access("summed", F_OK) != 0) require(clock_seconds() < deadline, "nothing moved before the await");
@@ -189,7 +189,7 @@ static void test_overlap(void) {
 
 /* Rank 0 has a collective under way for a second, because the others are late. */
 static void test_idling(void) {
-    const Collective sum = {.kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = own_terms(64), .bytes = 256};
+    const Collective sum = {.kind = ALL_REDUCE_FLOATS, .data = own_terms(64), .bytes = 256};
     barrier();
     const clock_t before = clock();
     if (comm.rank == 0) start(sum);
@@ -206,7 +206,7 @@ static void test_release(void) {
     void *memory = reserve(bytes);
     barrier();
     start((Collective){.kind = SEND_BYTES, .root = comm.rank, .data = memory, .bytes = bytes});
-    start((Collective){.kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = memory, .bytes = bytes});
+    start((Collective){.kind = ALL_REDUCE_FLOATS, .data = memory, .bytes = bytes});
     usleep(100000);
     device->ops->release(device, reserve(bytes), bytes);
     require(device->ops->wait(device, &err), "releasing other memory dropped the collectives");

@@ -19,9 +19,9 @@ static void a_communicator_of_one_gets_its_own_values_back(void **state) {
     char *memory = own->ops->reserve(own, sizeof sent, &err);
     const int64_t part = 1024;
     const Collective collectives[] = {
-        {.kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = memory, .bytes = part},
-        {.kind = REDUCE_DOUBLES, .root = EVERY_RANK, .data = memory + part, .bytes = part},
-        {.kind = REDUCE_BF16, .root = EVERY_RANK, .data = memory + 8 * part, .bytes = part},
+        {.kind = ALL_REDUCE_FLOATS, .data = memory, .bytes = part},
+        {.kind = ALL_REDUCE_DOUBLES, .data = memory + part, .bytes = part},
+        {.kind = ALL_REDUCE_BF16, .data = memory + 8 * part, .bytes = part},
         {.kind = REDUCE_SCATTER_FLOATS, .data = memory + 2 * part, .bytes = part},
         {.kind = REDUCE_SCATTER_BF16, .data = memory + 9 * part, .bytes = part},
         {.kind = BROADCAST_BYTES, .root = 0, .data = memory + 3 * part, .bytes = part},

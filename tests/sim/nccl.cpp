@@ -23,7 +23,7 @@ constexpr int MOST_RANKS = 8;
 constexpr size_t CHUNK_BYTES = 1 << 20;
 constexpr size_t SLICE_BYTES = CHUNK_BYTES / MOST_RANKS; /* the part of a chunk that is meant for one rank */
 
-enum Kind : int64_t { ALL_REDUCE, REDUCE, BROADCAST, REDUCE_SCATTER, ALL_GATHER };
+enum Kind : int64_t { ALL_REDUCE, BROADCAST, REDUCE_SCATTER, ALL_GATHER };
 
 /* What all ranks must agree on. It has no padding, so that memcmp can compare two. */
 struct Call {
@@ -176,7 +176,7 @@ struct Progress {
         } else if (call.kind == REDUCE_SCATTER) {
             sum(comm->rank * SLICE_BYTES, size);
             if (is_in_place()) poison_other_shards(size);
-        } else if (call.kind == ALL_REDUCE || call.root == comm->rank) {
+        } else {
             sum(0, size);
         }
         done += size;
@@ -387,12 +387,6 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t, ncclComm_t comm,
                            cudaStream_t stream) {
     return start_collective(comm, from, to, {.kind = ALL_REDUCE, .count = (int64_t)count, .type = type}, stream);
-}
-
-ncclResult_t ncclReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t, int root,
-                        ncclComm_t comm, cudaStream_t stream) {
-    const Call call = {.kind = REDUCE, .count = (int64_t)count, .type = type, .root = root};
-    return start_collective(comm, from, to, call, stream);
 }
 
 ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,

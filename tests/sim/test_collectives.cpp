@@ -68,7 +68,7 @@ Collective all_gather(float *values, const float *from) {
 }
 
 Collective all_reduce(float *values, int64_t count) {
-    return {.kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = values, .bytes = count * (int64_t)sizeof *values};
+    return {.kind = ALL_REDUCE_FLOATS, .data = values, .bytes = count * (int64_t)sizeof *values};
 }
 
 Collective broadcast(int root, float *value) {
@@ -105,10 +105,8 @@ void other_counts_are_refused(void **) {
 
 void other_types_are_refused(void **) {
     assert_mismatch_caught([](int rank, float *values) {
-        const Collective one_float = {
-            .kind = REDUCE_FLOATS, .root = EVERY_RANK, .data = values, .bytes = sizeof(float)};
-        const Collective one_double = {
-            .kind = REDUCE_DOUBLES, .root = EVERY_RANK, .data = values, .bytes = sizeof(double)};
+        const Collective one_float = {.kind = ALL_REDUCE_FLOATS, .data = values, .bytes = sizeof(float)};
+        const Collective one_double = {.kind = ALL_REDUCE_DOUBLES, .data = values, .bytes = sizeof(double)};
         run_and_await({rank == 0 ? one_float : one_double});
     });
 }
@@ -140,7 +138,7 @@ void sums_of_bf16_round_at_each_hop(void **) {
         for (int i = 0; i < 12; i++) terms[i] = i % 2 ? TWO : TWO_TO_THE_8;
         if (rank != 0) std::fill_n(terms, 12, ONE);
         gpu_upload(gpu, values, terms, sizeof terms);
-        run_and_await({{.kind = REDUCE_BF16, .root = EVERY_RANK, .data = values, .bytes = 12},
+        run_and_await({{.kind = ALL_REDUCE_BF16, .data = values, .bytes = 12},
                        {.kind = REDUCE_SCATTER_BF16, .data = values + 3, .bytes = 4}});
     });
     const uint16_t sums[] = {TWO_TO_THE_8, FOUR};

@@ -21,17 +21,8 @@ bool collectives_open(const Communicator *comm, Error *err) {
 
 void collectives_close(void) { shards_close(); }
 
-static int start_reduce_to_root(const Collective *op, void *data, int bytes, MPI_Request *request) {
-    const bool doubles = op->kind == REDUCE_DOUBLES;
-    const int count = bytes / (int)(doubles ? sizeof(double) : sizeof(float));
-    const bool receives = op->root == world.rank;
-    return MPI_Ireduce(receives ? MPI_IN_PLACE : data, receives ? data : NULL, count, doubles ? MPI_DOUBLE : MPI_FLOAT,
-                       MPI_SUM, op->root, MPI_COMM_WORLD, request);
-}
-
 static int start_piece(const Collective *op, void *data, int bytes, MPI_Request *request) {
     if (op->kind == BROADCAST_BYTES) return MPI_Ibcast(data, bytes, MPI_BYTE, op->root, MPI_COMM_WORLD, request);
-    if (op->root != EVERY_RANK) return start_reduce_to_root(op, data, bytes, request);
     const int count = bytes / (int)sizeof(double);
     return MPI_Iallreduce(MPI_IN_PLACE, data, count, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD, request);
 }
@@ -53,7 +44,7 @@ static bool all_reduce(const Collective *op, Error *err) {
     const Shards shards = {.data = op->data,
                            .bytes = op->bytes,
                            .shard_bytes = round_up(ceil_div(op->bytes, world.world_size), sizeof(float)),
-                           .is_bf16 = op->kind == REDUCE_BF16};
+                           .is_bf16 = op->kind == ALL_REDUCE_BF16};
     return shards_reduce_scatter(&shards, err) && shards_all_gather(&shards, err);
 }
 
@@ -78,8 +69,8 @@ static bool all_gather(const Collective *op, Error *err) {
 
 static bool run_collective(const Collective *op, Error *err) {
     switch (op->kind) {
-    case REDUCE_FLOATS: return op->root == EVERY_RANK ? all_reduce(op, err) : run_mpis_own(op, err);
-    case REDUCE_BF16: return all_reduce(op, err);
+    case ALL_REDUCE_FLOATS:
+    case ALL_REDUCE_BF16: return all_reduce(op, err);
     case REDUCE_SCATTER_FLOATS:
     case REDUCE_SCATTER_BF16: return reduce_scatter(op, err);
     case ALL_GATHER_BYTES: return all_gather(op, err);
