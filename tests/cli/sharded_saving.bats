@@ -79,7 +79,7 @@ make_paused_and_whole() {
 }
 
 # bats test_tags=slow
-@test "a rank that is killed as it writes, syncs or sums leaves the checkpoint before, and the run resumes to the same bits" {
+@test "a rank that is killed as it writes, syncs or sums leaves the last checkpoint, which resumes to the same bits" {
     make_paused_and_whole
     for rank in 0 1 2; do
         for moment in "write 3" "fsync 1" "read 1"; do FAULT_FILE=step_3.bin.partial killed_while_saving $rank "$moment" 1; done
