@@ -15,14 +15,18 @@ uint64_t random_bits(uint64_t key, uint64_t index) {
 
 double random_uniform(uint64_t key, uint64_t index) { return (double)(random_bits(key, index) >> 11) * 0x1p-53; }
 
-void random_normals(uint64_t key, double deviation, float *out, int64_t count) {
-    for (int64_t i = 0; i < count; i += 2) { /* Box-Muller: two values from each draw */
+void random_normals_between(uint64_t key, double deviation, float *out, int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; i += 2) { /* Box-Muller: two values from each draw */
         uint64_t bits = random_bits(key, (uint64_t)i);
         float radius = (float)deviation * sqrtf(-2 * logf((float)((bits >> 32) + 1) * 0x1p-32F));
         float angle = (float)(uint32_t)bits * (float)(2 * M_PI * 0x1p-32);
         out[i] = radius * cosf(angle);
-        if (i + 1 < count) out[i + 1] = radius * sinf(angle);
+        if (i + 1 < end) out[i + 1] = radius * sinf(angle);
     }
+}
+
+void random_normals(uint64_t key, double deviation, float *out, int64_t count) {
+    random_normals_between(key, deviation, out, 0, count);
 }
 
 /* A Feistel network permutes the next power of four; walking its cycle until it is back in range permutes `count`. */

@@ -31,5 +31,8 @@ double random_uniform(uint64_t key, uint64_t index);
 /* `count` normal values of mean 0. */
 void random_normals(uint64_t key, double deviation, float *out, int64_t count);
 
+/* Sets only out[begin] .. out[end - 1], to what random_normals would. `begin` must be even. */
+void random_normals_between(uint64_t key, double deviation, float *out, int64_t begin, int64_t end);
+
 /* Element `index` of a random permutation of 0 .. count - 1, in constant memory. */
 int64_t random_permute(uint64_t key, int64_t index, int64_t count);

@@ -190,18 +190,20 @@ static double deviation_of(Init init, const ModelConfig *config, InitScheme sche
     return 0.02;
 }
 
-void param_initial_values(const Param *param, const ModelConfig *config, const InitRules *rules, float *values) {
+void param_initial_values(const Param *param, const ModelConfig *config, const InitRules *rules, TensorRange range,
+                          float *values) {
+    const int64_t end = range.first + range.count;
     const Init init = init_of(param, rules);
     static const float CONSTANTS[] = {[ZEROS] = 0, [ONES] = 1, [MINUS_A_FIFTH] = -0.2F};
     if (init != NORMAL && init != RESIDUAL) {
-        for (int64_t i = 0; i < param->count; i++) values[i] = CONSTANTS[init];
+        for (int64_t i = range.first; i < end; i++) values[i] = CONSTANTS[init];
         return;
     }
     double deviation = deviation_of(init, config, rules->scheme);
     if (rules->mlp_by_depth && param->kind == DOWN_WEIGHT) deviation /= sqrt((double)config->layers);
     const uint64_t weights_key = random_bits((uint64_t)rules->seed, RANDOM_WEIGHTS);
     const uint64_t tensor_key = random_bits(weights_key, checksum(param->name, strlen(param->name), 0));
-    random_normals(tensor_key, deviation, values, param->count);
+    random_normals_between(tensor_key, deviation, values, range.first, end);
 }
 
 void params_free(ParamTable *table) {

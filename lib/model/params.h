@@ -96,7 +96,14 @@ typedef struct {
     bool zero;         /* the matrices that add to the residual stream, and an untied head, start at zero */
 } InitRules;
 
-/* Initial values depend on the rules, the model's size and the tensor's name alone. */
-void param_initial_values(const Param *param, const ModelConfig *config, const InitRules *rules, float *values);
+/* Some of a tensor's values. */
+typedef struct {
+    int64_t first, count;
+} TensorRange;
+
+/* Sets a range of `values`, which is the whole tensor. The range starts at an even index. Initial values depend on the
+   rules, the model's size and the tensor's name alone. */
+void param_initial_values(const Param *param, const ModelConfig *config, const InitRules *rules, TensorRange range,
+                          float *values);
 
 void params_free(ParamTable *table);

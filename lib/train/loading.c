@@ -1,8 +1,6 @@
 /* Filling in the trainer's weights and optimizer state: from a checkpoint, from the --init model, or from nothing. */
 #include "train/run.h"
 
-#include "base/checksum.h"
-
 /* The context of the three RangeSources below. */
 typedef struct {
     const Run *run;
@@ -11,14 +9,14 @@ typedef struct {
 } Loading;
 
 static void add_to_checksum(Loading *loading, const Param *param, const float *values) {
-    loading->checksum = checksum(values, (size_t)param->count * sizeof *values, loading->checksum);
+    loading->checksum = weights_digest_add(loading->checksum, param, values);
 }
 
 /* Under ZeRO each value is made by one rank, so the ranks cannot differ in it. */
 static bool initial_values(void *context, const Param *param, TensorRange range, float *values, Error *err) {
     Loading *loading = context;
     const Run *run = loading->run;
-    if (range.count > 0) param_initial_values(param, &run->options.model, &run->options.init_rules, values);
+    param_initial_values(param, &run->options.model, &run->options.init_rules, range, values);
     if (run->trainer.optimizer.zero.stage == 0) add_to_checksum(loading, param, values);
     return true;
 }

@@ -49,10 +49,6 @@ typedef struct {
 
 TensorPart optimizer_part(const Optimizer *optimizer, int array, const Param *param, int rank);
 
-typedef struct {
-    int64_t first, count;
-} TensorRange;
-
 /* `values` has room for the whole tensor. It must fill in at least the range, which may be empty. */
 typedef bool RangeSource(void *context, const Param *param, TensorRange range, float *values, Error *err);
 
