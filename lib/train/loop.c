@@ -103,6 +103,7 @@ static bool train_until_stop(Loop *loop, Error *err) {
         const int64_t step = loop->finished_step + 1;
         if (!take_step(loop, err)) return false;
         if (loop->finished_step != step) return true;
+        if (run_watch_is_due(run, step) && !saver_finish_ranks_part(&loop->saver, err)) return false;
         if (!run_watch(run, step, err)) return false;
         control_note_step(clock_seconds() - started);
         if (!decide_and_save(loop, err)) return false;

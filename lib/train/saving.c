@@ -12,7 +12,6 @@ enum { INITIAL_WEIGHTS = -1, MOST_FAILURES = 2, MOST_ATTEMPTS = 3 };
 static const double SECONDS_BETWEEN_TENDINGS = 1;
 
 static bool is_rank_0(const Saver *saver) { return saver->run->ranks.rank == 0; }
-static bool is_sharded(const Saver *saver) { return saver->run->trainer.optimizer.zero.stage > 0; }
 static bool ranks_are_writing(const Saver *saver) { return saver->shards.phase != SHARDS_IDLE; }
 
 static Path path_of_save(const char *folder, int64_t step) {
@@ -135,12 +134,16 @@ static void take_over_draft(Saver *saver) {
     start_thread(saver);
 }
 
+bool saver_finish_ranks_part(Saver *saver, Error *err) {
+    if (!ranks_are_writing(saver)) return true;
+    if (!sharded_save_finish(&saver->shards, err)) return false;
+    take_over_draft(saver);
+    return true;
+}
+
 /* Afterwards no save is under way. It fails only if the ranks can no longer talk. */
 static bool finish_save(Saver *saver, Error *err) {
-    if (ranks_are_writing(saver)) {
-        if (!sharded_save_finish(&saver->shards, err)) return false;
-        take_over_draft(saver);
-    }
+    if (!saver_finish_ranks_part(saver, err)) return false;
     wait_for_thread(saver);
     return true;
 }
@@ -289,7 +292,8 @@ bool saver_start(Saver *saver, int64_t step, SaveKind kind, Error *err) {
     const bool ready = !is_rank_0(saver) || make_way(saver, step, err);
     if (!ranks_agree(&saver->run->ranks, ready, err)) return false;
     if (is_rank_0(saver)) describe_job(saver, step, kind);
-    return is_sharded(saver) ? start_on_all_ranks(saver, step, err) : start_on_rank_0(saver, step, err);
+    const bool together = saver->run->trainer.optimizer.zero.stage > 0 && !saver->shards.has_lost_writes;
+    return together ? start_on_all_ranks(saver, step, err) : start_on_rank_0(saver, step, err);
 }
 
 /* It looks at the disk, since the checkpoint may have been removed since it was written. */

@@ -1,7 +1,8 @@
 /* Writing checkpoints on threads of their own, while training goes on. All ranks make the same calls.
 
    At ZeRO stage 0, rank 0 has everything and writes alone. At higher stages the ranks fill a draft together
-   (sharded_save.h), and rank 0 then publishes it. If they do not all see the folder, it gathers their parts instead.
+   (sharded_save.h), and rank 0 then publishes it. If they do not all see the folder, or it has lost their writes, rank
+   0 gathers their parts instead.
 
    A save that fails is tried again, because the cause may have passed or the folder may have had to be made again. Two
    failures in a row end the run. */
@@ -62,6 +63,10 @@ bool saver_write_initial(Saver *saver, Error *err);
 /* Moves a save on, or reports one that has ended and tends the folder. On rank 0, `save_is_needed` says whether either
    calls for a new save. It has collectives only while the ranks write together. */
 bool saver_poll(Saver *saver, bool *save_is_needed, Error *err);
+
+/* Waits until rank 0's thread can end the save under way by itself. A save moves on only between steps, so call this
+   before long work of another kind. It fails only if the ranks can no longer talk. */
+bool saver_finish_ranks_part(Saver *saver, Error *err);
 
 /* For a run that has failed, and will save no more. The save under way is completed if the ranks have failed together
    or rank 0 needs no help with it. Otherwise it is dropped, and there are no collectives. */

@@ -124,9 +124,10 @@ static bool collect_sums(ShardedSave *save, Error *err) {
     if (!sum_over_ranks(ranks_of(save), save->checksums, tensor_count(save), err)) return false;
     if (!sum_over_ranks(ranks_of(save), &save->word_gap, 1, err)) return false;
     if (save->word_gap == 0) return true;
+    save->has_lost_writes = true;
     save->ok = fail(&save->error,
                     "the ranks did not read back from %s what they wrote to it, so its file system loses or hides "
-                    "writes; choose a --ckpt on another",
+                    "writes, and from now on rank 0 gathers each checkpoint",
                     save->draft.address.name.text);
     return true;
 }

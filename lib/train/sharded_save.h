@@ -17,6 +17,7 @@ typedef struct {
     Snapshot *snapshot;
     ShardsPhase phase; /* It is the same on all ranks. */
     Background thread;
+    bool has_lost_writes; /* Whether the ranks have ever read back something else than they wrote. */
     atomic_bool abandoned;
 
     /* These belong to the thread during a phase. Once the last has ended, all but the draft are alike on all ranks. */

@@ -5,7 +5,7 @@ load common
 load faults
 
 TRAIN=(train -q --shards data --layers 3 --heads 2 --width 16 --context 16 --batch-tokens 96 --steps 8 --lr 1e-2
-    --threads 1 --val-every 0 --log-every 1 --ckpt-every 2 --rank-timeout 20 --zero 1)
+    --threads 1 --val-every 0 --log-every 1 --ckpt-every 2 --rank-timeout 20 --zero 3)
 
 teardown() {
     processes train | xargs -r kill -KILL
@@ -115,10 +115,24 @@ make_paused_and_whole() {
     absent 'out/*.partial'
 }
 
-@test "writes that the file system loses fail the save, and get no checksum" {
+@test "writes that the file system loses get no checksum, and rank 0 then writes alone" {
     make_data
-    FAULT_FILE=.partial refused 1 "loses or hides writes" with_faulty_rank 1 2 "write 2 drop" --ckpt out
-    absent 'out/step_*'
+    on_ranks 2 --ckpt whole
+    FAULT_FILE=.partial with_faulty_rank 1 2 "write 2 drop" --ckpt out 2>said
+    same "$(grep -c "loses or hides writes" said)" 1
+    absent out/step_1.bin
+    ckpt-inspect --verify out
+    cmp whole/step_7.bin out/step_7.bin
+}
+
+@test "a checkpoint does not wait for sampling that begins while it is written" {
+    make_data
+    on_ranks 2 --ckpt out --ckpt-every 0 --ckpt-at 0 --prompt the --sample-every 2 --samples 1000000 3>&- &
+    local job=$!
+    wait_until test -e out/step_0.bin
+    kill -TERM "$(processes train 0)"
+    ends_with 75 "$job"
+    same "$(steps_in out)" "0 1"
 }
 
 @test "a folder that moves while the ranks write keeps the checkpoint, and one that is removed is made again" {
