@@ -118,8 +118,8 @@ make_paused_and_whole() {
 @test "writes that the file system loses get no checksum, and rank 0 then writes alone" {
     make_data
     on_ranks 2 --ckpt whole
-    FAULT_FILE=.partial with_faulty_rank 1 2 "write 2 drop" --ckpt out 2>said
-    same "$(grep -c "loses or hides writes" said)" 1
+    FAULT_FILE=.partial refused 1 "is saved as out/step_7.bin, but the ranks did not read back from out/step_1.bin" \
+        with_faulty_rank 1 2 "write 2 drop" --ckpt out
     absent out/step_1.bin
     ckpt-inspect --verify out
     cmp whole/step_7.bin out/step_7.bin
