@@ -113,10 +113,11 @@ teardown() {
 @test "--init loads each rank's shards" {
     make_data
     train_small --ckpt start --layers 3
-    local tune=(train -q --shards data --init start --batch-tokens 96 --steps 3 --optimizer muon --threads 1)
+    local tune=(train -q --shards data --init start --batch-tokens 96 --steps 3 --optimizer muon --lr 1e-2 --threads 1)
     "${tune[@]}" --ckpt alone
     "${MPIRUN[@]}" -n 3 "${tune[@]}" --ckpt out --zero 3
     near "$(curve out)" "$(curve alone)" 1e-5
+    near "$(metric out grad_norm)" "$(metric alone grad_norm)" 1e-5
 }
 
 # bf16 keeps 8 bits, so rounding moves a norm by less than 1 / 256 of itself.
