@@ -195,11 +195,10 @@ static bool fit_batch(const OptionSources *sources, TrainOptions *options, Error
 }
 
 /* A model with fewer layers than its preset has windows takes the last ones, which end with the longest. */
-static void fit_presets_windows(const OptionSources *sources, ModelConfig *model) {
-    CountList *windows = &model->windows;
-    if (sources_set(sources, "window") || model->layers < 1 || windows->count <= model->layers) return;
-    const int64_t dropped = windows->count - model->layers;
-    windows->count = (int)model->layers;
+static void fit_presets_windows(CountList *windows, int64_t layers) {
+    if (layers < 1 || windows->count <= layers) return;
+    const int64_t dropped = windows->count - layers;
+    windows->count = (int)layers;
     for (int i = 0; i < windows->count; i++) windows->items[i] = windows->items[i + dropped];
 }
 
@@ -221,7 +220,7 @@ bool sources_resolve(OptionSources *sources, const char *preset, const ModelConf
         return fail_usage(err, "--decay-all and --decay-matrices-only contradict each other; set one of them to false");
     const bool has_dial = options->depth > 0 && !sources_follow_parent(sources);
     if (has_dial && !depth_set_shape(sources, options, err)) return false;
-    fit_presets_windows(sources, &options->model);
+    if (!sources_set(sources, "window")) fit_presets_windows(&options->model.windows, options->model.layers);
     if (!fit_shape(sources, init, options, err)) return false;
     if (!fit_seq_len(sources, options, err)) return false;
     if (has_dial && !depth_set_training(sources, options, err)) return false;
@@ -270,6 +269,7 @@ TrainOptions sources_unasked(const OptionSources *sources, const TrainOptions *o
         unasked.schedule.warmup = llround((double)preset->warmup * (double)own->steps / (double)planned);
         unasked.momentum_warmup = unasked.momentum_warmup * own->steps / planned;
     }
+    fit_presets_windows(&unasked.model.windows, options->model.layers);
     if (own->lr != preset->lr) unasked.schedule.min_lr = min_lr_in_proportion(sources, own->lr);
     if (preset->decay_from == DECAY_FROM_UNSET) unasked.schedule.decay_from = decay_start(options);
     return unasked;

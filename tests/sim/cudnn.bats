@@ -14,7 +14,7 @@ needs_cudnn() { grep -q cudnnBackendExecute "$LMPIPE_CUDA_MODULE" || skip "SKIPP
 @test "cuDNN's list of operations is attention, by the operations' own reference" {
     needs_cudnn
     LMPIPE_SIM_LOG=log "$BUILD/tests/ops-driver" "$LMPIPE_CUDA_MODULE" bf16 'attention_matches*'
-    same "$(tally log "cuDNN's calls")" $((4 + 4)) # the self-test, and the two cases of whole tiles
+    same "$(tally log "cuDNN's calls")" $((4 + 2 * 3)) # the self-test, and the three cases of whole tiles
 }
 
 @test "training through cuDNN follows the CPU, and graphs change no bit" {

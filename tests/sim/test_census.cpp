@@ -150,7 +150,8 @@ void fast_is_near_its_floor(void **) {
 void a_long_row_of_logits_is_held_as_far_as_it_fits(void **) {
     take_census("Llama", llama());
     const double row_bytes = 2.0 * (double)llama().vocab;
-    assert_bytes("cross_entropy", TOKENS * (3 * row_bytes - sim::MOST_SHARED_BYTES));
+    const double shared_bytes = 99 << 10;
+    assert_bytes("cross_entropy", TOKENS * (3 * row_bytes - shared_bytes));
     assert_bytes("store_values", 2 * (3 + 5) * 2.0 * TOKENS * (double)llama().mlp_width);
 }
 

@@ -166,24 +166,37 @@ void a_linear_layer_has_room_for_the_partial_sums_of_its_bias(void **) {
     }
 }
 
+void run_attention_backward(const Extent &extent) {
+    Attention op = {};
+    op.out = zeros(extent.tokens * extent.width);
+    op.logsumexp = zeros(extent.tokens * extent.heads);
+    op.rows = extent.tokens / extent.length;
+    op.length = extent.length;
+    op.heads = extent.heads;
+    op.kv_heads = extent.heads;
+    op.head_size = extent.width / extent.heads;
+    op.scale = 1;
+    op = with_qkv(op, zeros(3 * extent.tokens * extent.width));
+    const AttentionGrad grad = gradient_in(op, zeros(3 * extent.tokens * extent.width), op.out);
+    gpu_attention_backward(gpu, &op, &grad);
+}
+
 void attention_has_room_for_a_delta_for_each_token_and_head(void **) {
     Extent extent = training_extent(48, 160);
     extent.length = 16;
     extent.heads = 5;
-    expect_exact_fit(PRECISION_BF16, extent, attention_workspace, [&] {
-        Attention op = {};
-        op.out = zeros(extent.tokens * extent.width);
-        op.logsumexp = zeros(extent.tokens * extent.heads);
-        op.rows = extent.tokens / extent.length;
-        op.length = extent.length;
-        op.heads = extent.heads;
-        op.kv_heads = extent.heads;
-        op.head_size = extent.width / extent.heads;
-        op.scale = 1;
-        op = with_qkv(op, zeros(3 * extent.tokens * extent.width));
-        const AttentionGrad grad = gradient_in(op, zeros(3 * extent.tokens * extent.width), op.out);
-        gpu_attention_backward(gpu, &op, &grad);
-    });
+    const auto first_half = [](const Extent *planned) { return attention_workspace(planned) / 2; };
+    expect_exact_fit(PRECISION_BF16, extent, first_half, [&] { run_attention_backward(extent); });
+}
+
+void hoppers_attention_has_room_for_a_logsumexp_beside_each_delta(void **) {
+    Extent extent = training_extent(128, 128);
+    extent.heads = 2;
+    setenv("LMPIPE_SIM", "hopper", /*overwrite=*/1);
+    setenv("LMPIPE_CUDA_ON", "hopper", /*overwrite=*/1);
+    expect_exact_fit(PRECISION_BF16, extent, attention_workspace, [&] { run_attention_backward(extent); });
+    unsetenv("LMPIPE_SIM");
+    unsetenv("LMPIPE_CUDA_ON");
 }
 
 /* Validation uses the workspace of training, so this scores the tokens both with the gradients and without. */
@@ -288,6 +301,7 @@ int main() {
         cmocka_unit_test(the_fused_qkv_has_room_for_the_partial_sums_of_its_gains),
         cmocka_unit_test(a_down_projection_in_fp8_has_room_for_its_weight_and_its_d_in),
         cmocka_unit_test(attention_has_room_for_a_delta_for_each_token_and_head),
+        cmocka_unit_test(hoppers_attention_has_room_for_a_logsumexp_beside_each_delta),
         cmocka_unit_test(the_head_has_room_for_a_chunk_of_logits),
         cmocka_unit_test(the_heads_logits_take_at_most_a_gibibyte_whatever_the_vocabulary),
         cmocka_unit_test(the_gradients_norm_has_room_for_its_partial_sums),
