@@ -47,7 +47,7 @@ struct Strip {
     INLINE void store(Heads to, const TileSums &sums, Box<WARP_ROWS> &staging) const {
         const RowPacks packs = RowPacks::from(Fragments::rounding(sums), staging);
         bf16 *corner = static_cast<bf16 *>(to.data) + (tile.first_token(args) + first_row) * to.stride +
-                       tile.head * HEAD_SIZE + RowPacks::column();
+                       (int64_t)tile.head * HEAD_SIZE + RowPacks::column();
         unrolled_for (int i = 0; i < RowPacks::COUNT; i++)
             *(uint4 *)(corner + RowPacks::row_of(i) * to.stride) = packs.at[i];
     }

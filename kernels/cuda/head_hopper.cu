@@ -40,7 +40,7 @@ struct Chunk {
 /* A whole warp calls this. */
 INLINE float logit_of(const Head &op, int64_t token, int64_t id) {
     float sum = 0;
-    for (int64_t column = threadIdx.x % WARP * WIDE; column < op.width; column += (int64_t)WARP * WIDE) {
+    for (int64_t column = (int64_t)threadIdx.x % WARP * WIDE; column < op.width; column += (int64_t)WARP * WIDE) {
         const Bf16Pack x = Bf16Pack::load(op.in, token * op.width + column);
         const Bf16Pack weight = Bf16Pack::load(op.weight, id * op.width + column);
         unrolled_for (int i = 0; i < WIDE; i++) sum += x[i] * weight[i];
@@ -143,7 +143,7 @@ __global__ void finish_softmax(Chunk chunk) {
         chunk.exponentials[token * chunk.padded + chunk.loss.targets[token]] =
             (bf16)(d_capped * soft_cap_derivative(target_logit, op.cap));
     }
-    for (int64_t column = threadIdx.x * WIDE; column < op.width; column += (int64_t)blockDim.x * WIDE) {
+    for (int64_t column = (int64_t)threadIdx.x * WIDE; column < op.width; column += (int64_t)blockDim.x * WIDE) {
         Bf16Pack x = Bf16Pack::load(op.in, token * op.width + column);
         unrolled_for (int i = 0; i < WIDE; i++) x[i] *= factor;
         x.store(chunk.scaled_in, token * op.width + column);

@@ -106,8 +106,10 @@ struct Fragments {
 
     static INLINE Fragments rounding(const Sums<BOX_COLUMNS> &sums) {
         Fragments rounded;
-        unrolled_for (int i = 0; i < BOX_STEPS * 4; i++)
-            rounded.at[i / 4][i % 4] = pack_pair<bf16>(sums.at[2 * i], sums.at[2 * i + 1]);
+        unrolled_for (int i = 0; i < BOX_STEPS * 4; i++) {
+            const int first = 2 * i;
+            rounded.at[i / 4][i % 4] = pack_pair<bf16>(sums.at[first], sums.at[first + 1]);
+        }
         return rounded;
     }
 

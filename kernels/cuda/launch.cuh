@@ -36,6 +36,7 @@ void launch(Gpu *gpu, const Task &task, Grid grid, Arguments... arguments) {
                   task.name);
     }
     if (gpu->failed || !grid.blocks) return;
+    // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): a tensor map among the arguments is widely aligned
     submit(gpu, task, [=] {
         return cause_of(start_kernel<Kernel>((unsigned)grid.blocks, (unsigned)grid.threads, (unsigned)grid.cluster,
                                              grid.shared_bytes, gpu->stream, arguments...));
