@@ -35,6 +35,16 @@ paused_run() {
 
 @test "a released run resumes from its checkpoint, and its config repeats it" { in_each run paused_run; }
 
+sharded_run() {
+    cp -R run alone
+    train -q --config run/resolved.conf --ckpt alone
+    "${MPIRUN[@]}" -n 3 train -q --config run/resolved.conf --ckpt run --zero 3 --threads 1
+    near "$(curve run)" "$(curve alone)" 1e-5
+    ckpt-inspect -q --verify run/step_3.bin
+}
+
+@test "a released run resumes on three ranks at ZeRO stage 3" { in_each run sharded_run; }
+
 # Up to 0.2.0, end-of-text was no target in a padded row, validation did not pad, and --init was known only by name.
 tuned_run() {
     tune() {
