@@ -20,10 +20,11 @@ WORKS = {
 WEIGHED = Work(12, 12, 768, 1024, 8, 32, 2)
 WEIGHED_RANKS = 4
 
-# Runs a rank, and prints its number and its peak resident size.
+# Runs a rank, and prints its number and its peak resident size in one write, so that the ranks' lines do not mix.
 WEIGH = """import os, resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
-print(os.environ["OMPI_COMM_WORLD_RANK"], 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+os.write(1, f"{os.environ['OMPI_COMM_WORLD_RANK']} {peak}\\n".encode())"""
 
 
 def training(tools: Path, shards: str, work: Work, stage: int) -> list[object]:
@@ -48,7 +49,7 @@ def show_speed(tools: Path, shards: str, rounds: int) -> None:
     print(f"Tokens/s of one-thread ranks at ZeRO stage 1: the median of {rounds} interleaved rounds")
     print(f"{'':32}{'one':>8}{'two':>8}{'ratio':>7}  range of the ratio")
     for name, work in WORKS.items():
-        pairs = [[rate(tools, shards, work, ranks, 1) for ranks in (1, 2)] for _ in range(rounds)]
+        pairs = [[rate(tools, shards, work, ranks, ranks - 1) for ranks in (1, 2)] for _ in range(rounds)]
         one, two = (statistics.median(rates) for rates in zip(*pairs, strict=True))
         ratios = [pair[1] / pair[0] for pair in pairs]
         print(

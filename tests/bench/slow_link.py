@@ -1,6 +1,7 @@
 """Two ranks on two hosts: their speed on a slow link beside a fast one, and how long a save pauses them.
 
-The slow link takes half of a step's computing time to carry that step's bytes. It needs root and an idle machine.
+The slow link takes half of a step's time on the fast one to carry that step's bytes. A machine's speed drifts, so the
+link changes between the steps of one run. It needs root and an idle machine.
 
 Usage: slow_link.py BIN_FOLDER [ROUNDS]
 """
@@ -12,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,11 +22,12 @@ from training import WARM_STEPS, Work, make_shards, output_of
 
 HOSTS = [Path(__file__).resolve().parents[1] / "network" / "hosts.sh", f"lmpipe-{os.getpid()}"]
 STAGES = range(4)
-STEPS_BETWEEN_SAVES = 5
+STEPS_ON_A_LINK = 3
+STEPS_OF_A_SAVE = 4  # Its three phases begin in the steps after it.
 
 # Each rank has one micro-batch. GPT-2's table, a third of its parameters, travels when there is nothing to compute.
-BLOCKS = Work(12, 6, 384, 256, 4, 256, WARM_STEPS + 5)
-GPT2 = Work(12, 12, 768, 1024, 2, 256, WARM_STEPS + 3)
+BLOCKS = Work(12, 6, 384, 256, 4, 256, 0)
+GPT2 = Work(12, 12, 768, 1024, 2, 256, 0)
 
 
 class Training(NamedTuple):
@@ -33,34 +36,44 @@ class Training(NamedTuple):
     work: Work
     stage: int
 
-    def command(self, *more: object) -> list[object]:
+    def command(self, steps: int, *more: object) -> list[object]:
         common = ["-q", "--json", "--device=cpu", "--threads=1", f"--shards={self.shards}", f"--zero={self.stage}"]
-        return [self.tools / "train", *common, *self.work.options(), *more]
+        return [self.tools / "train", *common, *self.work._replace(steps=steps).options(), *more]
 
     def bytes_sent(self) -> int:
-        return int(json.loads(output_of(*self.command("--dry-run", "--gpus=2")))["bytes_sent"])
+        return int(json.loads(output_of(*self.command(1, "--dry-run", "--gpus=2")))["bytes_sent"])
 
-    def seconds(self, *more: object) -> list[float]:
-        """From each step's line to the next one's, so that all between two steps counts. The first is step 1's."""
+    def seconds(self, steps: int, *more: object) -> Iterator[float]:
+        """Each step's, as it ends, from the line of the step before. So all that lies between two steps counts."""
         with tempfile.TemporaryDirectory() as run:
-            words = [str(word) for word in (*HOSTS, "mpirun", *self.command("--ckpt=out", *more))]
+            words = [str(word) for word in (*HOSTS, "mpirun", *self.command(steps, "--ckpt=out", *more))]
             with subprocess.Popen(words, stdout=subprocess.PIPE, cwd=run) as job:
-                times = [time.monotonic() for _ in job.stdout]
+                before = time.monotonic()
+                for _ in job.stdout:
+                    now = time.monotonic()
+                    yield now - before
+                    before = now
         if job.returncode:
             raise subprocess.CalledProcessError(job.returncode, words)
-        return [later - earlier for earlier, later in pairwise(times)]
 
-    def step_seconds(self, bits_a_second: object) -> float:
-        output_of(*HOSTS, "rate", bits_a_second)
-        return statistics.median(self.seconds()[WARM_STEPS - 1 :])
+
+def step_seconds_on(rate: object, steps: Iterator[float]) -> float:
+    """The step that is under way as the link changes does not count."""
+    output_of(*HOSTS, "rate", rate)
+    return statistics.mean(islice(steps, 1, STEPS_ON_A_LINK))
 
 
 def show_speed(name: str, training: Training, rounds: int) -> None:
+    bits = 8 * training.bytes_sent()
+    output_of(*HOSTS, "rate", "full")
+    steps = training.seconds(WARM_STEPS + 2 * STEPS_ON_A_LINK * rounds)
+    list(islice(steps, WARM_STEPS))
     fast_steps, rates, ratios = [], [], []
     for _ in range(rounds):
-        fast_steps.append(training.step_seconds("full"))
-        rates.append(round(8 * training.bytes_sent() / (fast_steps[-1] / 2)))
-        ratios.append(fast_steps[-1] / training.step_seconds(rates[-1]))
+        fast_steps.append(step_seconds_on("full", steps))
+        rates.append(round(bits / (fast_steps[-1] / 2)))
+        ratios.append(fast_steps[-1] / step_seconds_on(rates[-1], steps))
+    list(steps)
     print(
         f"{name:24}{training.stage:6}{statistics.median(fast_steps):8.2f}{statistics.median(rates) / 1e6:8.0f}"
         f"{statistics.median(ratios):7.2f}  {min(ratios):.2f} to {max(ratios):.2f}",
@@ -68,20 +81,27 @@ def show_speed(name: str, training: Training, rounds: int) -> None:
     )
 
 
-def show_pause(training: Training) -> None:
-    """A save goes on during the steps after it, so all that those lose counts as its pause."""
+def show_pause(training: Training, rounds: int) -> None:
+    """What the steps after a save lose beside those before it: the slowest of them, and all of them together."""
     output_of(*HOSTS, "rate", "full")
-    saves = 3
-    steps = f"--steps={(saves + 1) * STEPS_BETWEEN_SAVES}"
-    timed = slice(STEPS_BETWEEN_SAVES - 1, None)
-    without = training.seconds(steps)[timed]
-    saving = training.seconds(steps, f"--ckpt-every={STEPS_BETWEEN_SAVES}")[timed]
-    lost = (sum(saving) - sum(without)) / saves
-    print(f"Stage {training.stage}: a save costs {lost / statistics.median(without):.2f} of a step", flush=True)
+    every = 2 * STEPS_OF_A_SAVE
+    seconds = list(training.seconds(rounds * every + STEPS_OF_A_SAVE, f"--ckpt-every={every}"))
+    longest, total = [], []
+    for first in range(every, len(seconds), every):
+        step = statistics.mean(seconds[first - STEPS_OF_A_SAVE : first])
+        delays = [after / step - 1 for after in seconds[first : first + STEPS_OF_A_SAVE]]
+        longest.append(max(delays))
+        total.append(sum(delays))
+    for name, steps in ("delays one step by", longest), ("costs in all", total):
+        print(
+            f"At stage {training.stage} a save {name} {statistics.median(steps):.2f} steps"
+            f" ({min(steps):.2f} to {max(steps):.2f})",
+            flush=True,
+        )
 
 
 def main() -> None:
-    tools, rounds = Path(sys.argv[1]).resolve(), int(sys.argv[2]) if len(sys.argv) > 2 else 3
+    tools, rounds = Path(sys.argv[1]).resolve(), int(sys.argv[2]) if len(sys.argv) > 2 else 7
     output_of(*HOSTS, "make")
     try:
         output_of(*HOSTS, "wire", "up")
@@ -94,7 +114,7 @@ def main() -> None:
                 show_speed("12 layers of 384, bytes", Training(tools, Path(byte_shards), BLOCKS, stage), rounds)
             show_speed("GPT-2 124M", Training(tools, Path(gpt2_shards), GPT2, STAGES[-1]), rounds)
             for stage in STAGES[0], STAGES[-1]:
-                show_pause(Training(tools, Path(byte_shards), BLOCKS, stage))
+                show_pause(Training(tools, Path(byte_shards), BLOCKS, stage), rounds)
     finally:
         output_of(*HOSTS, "remove")
 

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 /* The longest is more than is ever in flight, and no world size here divides any of them. */
-static const int64_t COUNTS[] = {1, 7, 2051, 700001};
+static const int64_t COUNTS[] = {1, 7, 2051, 2200001};
 
 static Device *device;
 static Communicator comm;

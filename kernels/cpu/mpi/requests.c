@@ -3,7 +3,7 @@
 #include "kernels/cpu/mpi/queue.h"
 
 /* One poll takes only one step of a transfer, such as reading one fragment or answering a request to send. */
-enum { POLLS_BETWEEN_PAUSES = 4 };
+enum { POLLS_BETWEEN_PAUSES = 16 };
 
 bool mpi_check(int status, Error *err) {
     if (status == MPI_SUCCESS) return true;

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ROUNDS_IN_FLIGHT = 4, MOST_PIECE_BYTES = 256 << 10, SCRATCH_BYTES = 4 << 20, CACHE_LINE = 64 };
+enum { ROUNDS_IN_FLIGHT = 16, MOST_PIECE_BYTES = 256 << 10, SCRATCH_BYTES = 8 << 20, CACHE_LINE = 64 };
 
 /* So many sums stay in the first-level cache while each rank's terms are added. */
 enum { SUM_RUN = 2048 };
