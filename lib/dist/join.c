@@ -232,6 +232,12 @@ bool ranks_start(Ranks *ranks, const RankRequest *request, Error *err) {
     return join(ranks, request, err);
 }
 
+/* mpirun kills every rank once one has exited with an error, and rank 0 has yet to print the cause. Finalising waits
+   for all ranks, so after a failure it is left until then. */
+static void finish_mpi(const MpiModule *mpi, bool ok) {
+    if (ok || atexit(mpi->finish) != 0) mpi->finish();
+}
+
 bool ranks_leave(Ranks *ranks, bool ok, Error *err) {
     /* Ranks that all know how the job ended pass a last barrier, so that none goes while another still needs it. */
     bool together = ok || ranks->failed_together;
@@ -247,7 +253,7 @@ bool ranks_leave(Ranks *ranks, bool ok, Error *err) {
     }
     watchdog_arm();
     if (ranks->device) ranks->device->ops->comm_destroy(ranks->device, together);
-    if (together && ranks->mpi) ranks->mpi->finish();
+    if (together && ranks->mpi) finish_mpi(ranks->mpi, ok);
 
     const bool has_peers = ranks->world_size != 1 && ranks->launch.world_size != 1;
     if (together || !has_peers) return ok;

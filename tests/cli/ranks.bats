@@ -60,6 +60,19 @@ teardown() {
     refused 1 "the same weights as rank 0" "${MPIRUN[@]}" -n 1 -wdir a "${tune[@]}" : -n 1 -wdir b "${tune[@]}"
 }
 
+@test "an error reaches the user however long rank 0 takes to print it" {
+    make_data
+    mkfifo slow
+    sh -c 'sleep 4; cat' <slow >said 3>&- &
+    local reader=$!
+
+    # Rank 0's standard error is a pipe that is full until the reader wakes.
+    run -1 "${MPIRUN[@]}" -n 1 bash -c 'exec 2>slow; head -c 65536 /dev/zero >&2; exec "$@"' rank \
+        "${TRAIN[@]}" --ckpt out --val-every 2 : -n 1 "${TRAIN[@]}" --ckpt out --val-every 3
+    wait $reader
+    grep -aq -e "--val-every on rank 0 is 2 and here 3" said
+}
+
 @test "a signal to one rank makes all save or pause, and so does the time limit" {
     make_data
     start_long_run --ckpt-every 0
