@@ -3,6 +3,7 @@
 #include "kernels/cpu/mpi/shards.h"
 
 #include "base/arith.h"
+#include "base/dtype.h"
 #include "base/memory.h"
 #include "kernels/cpu/mpi/requests.h"
 
@@ -54,47 +55,26 @@ static char *scratch_of(int peer, int64_t round) {
 
 static MPI_Request *requests_of(int64_t round) { return world.requests + round % ROUNDS_IN_FLIGHT * world.size * 2; }
 
-static float float_of_bf16(uint16_t half) {
-    const uint32_t bits = (uint32_t)half << 16;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-/* Rounds a tie to even. A NaN that a sum of bf16 gives has no low bits to carry, so it stays one. */
-static uint16_t bf16_of_sum(float sum) {
-    uint32_t bits;
-    memcpy(&bits, &sum, sizeof bits);
-    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-static void add_terms(float *sums, const void *terms, int64_t count, bool is_bf16) {
-    if (is_bf16) {
-        for (int64_t i = 0; i < count; i++) sums[i] += float_of_bf16(((const uint16_t *)terms)[i]);
-    } else {
-        for (int64_t i = 0; i < count; i++) sums[i] += ((const float *)terms)[i];
-    }
-}
-
-static void store_sums(void *to, const float *sums, int64_t count, bool is_bf16) {
-    if (is_bf16) {
-        for (int64_t i = 0; i < count; i++) ((uint16_t *)to)[i] = bf16_of_sum(sums[i]);
-    } else {
-        memcpy(to, sums, (size_t)count * sizeof *sums);
-    }
+static void add_terms(float *sums, const void *stored, int64_t count, Dtype dtype) {
+    float terms[SUM_RUN];
+    memcpy(terms, stored, (size_t)(count * dtype_size(dtype)));
+    dtype_widen(dtype, terms, count);
+    for (int64_t i = 0; i < count; i++) sums[i] += terms[i];
 }
 
 static void sum_round(const Shards *shards, int64_t round) {
     const Piece own = piece_of(shards, world.rank, round);
-    const int64_t element_bytes = shards->is_bf16 ? sizeof(uint16_t) : sizeof(float);
+    const Dtype dtype = shards->is_bf16 ? DTYPE_BF16 : DTYPE_F32;
+    const int64_t element_bytes = dtype_size(dtype);
     for (int64_t at = 0; at < own.bytes; at += SUM_RUN * element_bytes) {
         const int64_t count = min64(SUM_RUN, (own.bytes - at) / element_bytes);
         float sums[SUM_RUN] = {0};
         for (int rank = 0; rank < world.size; rank++) {
             const char *terms = rank == world.rank ? own.data : scratch_of(rank, round);
-            add_terms(sums, terms + at, count, shards->is_bf16);
+            add_terms(sums, terms + at, count, dtype);
         }
-        store_sums(own.data + at, sums, count, shards->is_bf16);
+        dtype_narrow(dtype, sums, count);
+        memcpy(own.data + at, sums, (size_t)(count * element_bytes));
     }
 }
 
